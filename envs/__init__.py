@@ -1,0 +1,41 @@
+"""Typed environments behind a connection, and their Gymnasium form. Imports no Ray, torch or Hydra."""
+
+from .adapter import ConnectedEnv
+from .connections.base import Connection
+from .connections.lines import ProcessConnection, TcpConnection
+from .connections.websocket import WebSocketConnection
+from .console import ConsoleConnection, ConsoleEnv, ConsoleInput, ConsoleOutput, play
+from .env import Env
+from .errors import ConnectionFault, GymwireError, ProtocolError
+from .messages import Action, ActionManager, Observe, ObserveManager
+from .recipe import make
+from .spaces.arrays import Array, Audio
+from .spaces.codec import Ignore
+from .spaces.text import Encoder, Text
+
+__all__ = [
+    "Action",
+    "ActionManager",
+    "Array",
+    "Audio",
+    "ConnectedEnv",
+    "Connection",
+    "ConnectionFault",
+    "ConsoleConnection",
+    "ConsoleEnv",
+    "ConsoleInput",
+    "ConsoleOutput",
+    "Encoder",
+    "Env",
+    "GymwireError",
+    "Ignore",
+    "Observe",
+    "ObserveManager",
+    "ProcessConnection",
+    "ProtocolError",
+    "TcpConnection",
+    "Text",
+    "WebSocketConnection",
+    "make",
+    "play",
+]

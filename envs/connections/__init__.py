@@ -1,0 +1,1 @@
+"""The Connection base class and the bundled transports."""

@@ -1,0 +1,141 @@
+"""What every connection offers, and what the bundled JSON ones share."""
+
+import asyncio
+import codecs
+import difflib
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pydantic_core import from_json, to_json
+
+from ..errors import ConnectionFault, GymwireError, ProtocolError, brief
+from ..messages import Frame
+from ..redaction import redact
+
+MAX_FRAME_BYTES = 64 * 2**20
+MAX_UNREAD_FRAMES = 10_000
+# Set by pydantic's JSON parser.
+MAX_NESTING = 200
+
+
+class Connection(ABC):
+    """Carries frames to and from the outside.
+
+    Raise `ConnectionFault`, `OSError`, `EOFError` or `JSONDecodeError` when the outside fails. Gymwire then
+    closes this connection and opens a new one. Do not reconnect and resend here: the episode is gone.
+    """
+
+    # Frames that have arrived and not been read, for a connection that can tell.
+    unread: Sequence[Any] = ()
+
+    def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
+        self._connection_info = connection_info or {}
+
+    @abstractmethod
+    async def connect(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    async def read(self) -> Frame:
+        """The next frame: `{"observe_type": tag, **fields}`."""
+
+    @abstractmethod
+    async def send(self, data: Frame) -> None:
+        """Send `{"action_type": tag, **fields}`."""
+
+    def unasked(self) -> ProtocolError:
+        return ProtocolError(
+            f"{self} sent a frame that nobody asked for, such as a greeting: {brief(self.unread[0])}. That would shift "
+            "every reply by one. Send exactly one reply per action, or override Env.connect to read the greeting."
+        )
+
+    def __str__(self) -> str:
+        url = getattr(self, "_connection_info", {}).get("url")
+        return str(redact(url)) if url else type(self).__name__
+
+
+class Inbox:
+    """The payloads that one transport has delivered, and how it ended."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.payloads: deque[bytes] = deque()
+        self.failure: Exception | None = None
+        self._arrival: asyncio.Future[None] | None = None
+
+    def put(self, payload: bytes) -> None:
+        if self.admits(len(payload)):
+            self.payloads.append(payload)
+            self._wake()
+
+    def admits(self, size: int) -> bool:
+        if size > self.max_bytes:
+            self.refuse_size()
+        elif len(self.payloads) >= MAX_UNREAD_FRAMES:
+            self.fail(ProtocolError(f"{MAX_UNREAD_FRAMES:,} frames arrived unasked. Send one reply per action."))
+        return self.failure is None
+
+    def refuse_size(self) -> None:
+        advice = "Send less, or raise env.connection.max_frame_bytes."
+        self.fail(ProtocolError(f"A frame is larger than the limit of {self.max_bytes:,} bytes. {advice}"))
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error
+        self._wake()
+
+    async def get(self) -> bytes:
+        while not self.payloads:
+            if self.failure:
+                raise self.failure
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        return self.payloads.popleft()
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+
+class JsonConnection(Connection):
+    """One JSON document per frame. Frames are taken in as they arrive, which is how an unasked one is noticed."""
+
+    KEYS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
+        super().__init__(connection_info)
+        known = (*self.KEYS, "max_frame_bytes")
+        # Other keys may be meant for a subclass or for the Env, so only near misses are refused.
+        for key in self._connection_info.keys() - known:
+            if nearest := difflib.get_close_matches(key, set(known) - self._connection_info.keys(), 1, 0.65):
+                raise GymwireError(f"{type(self).__name__} has no env.connection.{key}. Did you mean {nearest[0]}?")
+        self._inbox = Inbox(0)
+        self._inbox.fail(ConnectionFault("the connection is not open"))
+
+    @abstractmethod
+    async def _open(self, inbox: Inbox) -> None: ...
+
+    @abstractmethod
+    def _write(self, payload: bytes) -> None: ...
+
+    async def connect(self) -> None:
+        self._inbox = Inbox(int(self._connection_info.get("max_frame_bytes", MAX_FRAME_BYTES)))
+        self.unread = self._inbox.payloads
+        await self._open(self._inbox)
+
+    async def send(self, data: Frame) -> None:
+        if self._inbox.failure:
+            raise self._inbox.failure
+        self._write(to_json(data))
+
+    async def read(self) -> Frame:
+        payload = await self._inbox.get()
+        try:
+            return from_json(payload.removeprefix(codecs.BOM_UTF8), cache_strings="keys")
+        except ValueError as error:
+            if "recursion limit" in str(error):
+                raise ProtocolError(f"A frame is nested deeper than the limit of {MAX_NESTING} levels.") from None
+            raise ConnectionFault(f"a frame is not JSON ({error}): {payload[:80]!r}", "garbled") from None

@@ -1,0 +1,118 @@
+"""A person as the outside world, and a person as the agent."""
+
+import contextlib
+import json
+import shlex
+from typing import Any, ClassVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from .adapter import ConnectedEnv
+from .connections.base import Connection
+from .env import Env, explain
+from .errors import ConnectionFault, GymwireError, suggest
+from .messages import Action, ActionManager, Frame, Observe, ObserveManager
+from .threads import DaemonThread
+
+
+@ObserveManager.register
+class ConsoleInput(Observe):
+    """A line that the person typed."""
+
+    observe_type: ClassVar[str] = "console.input"
+    text: str
+
+
+@ActionManager.register
+class ConsoleOutput(Action):
+    """A line to show the person."""
+
+    action_type: ClassVar[str] = "console.output"
+    text: str
+
+
+class ConsoleConnection(Connection):
+    """Prints each action and reads a line in reply. `connection_info`: optionally `prompt`."""
+
+    async def connect(self) -> None:
+        self._thread = DaemonThread()
+
+    def close(self) -> None:
+        self._thread.stop()
+
+    async def send(self, data: Frame) -> None:
+        if data["action_type"] != "env.reset":
+            print(data.get("text", data), flush=True)
+
+    async def read(self) -> Frame:
+        line = await self._thread.call(input, self._connection_info.get("prompt", "> "))
+        return {"observe_type": ConsoleInput.observe_type, "text": line}
+
+
+class ConsoleEnv(Env):
+    """A conversation with whoever is at the terminal."""
+
+    REGISTER_OBSERVES = [ConsoleInput]
+    REGISTER_ACTIONS = [ConsoleOutput]
+    connection_class = ConsoleConnection
+    timeout_s = 3600
+
+
+def play(env: Env, seed: int | None = None) -> None:
+    """Drive an Env by hand until the input ends. Each line is an action, as `[tag] field=value ...`."""
+    with ConnectedEnv(env) as session:
+        session.reset(seed=seed)
+        drive(session)
+
+
+def drive(session: ConnectedEnv) -> None:
+    """The same, for an env whose episode has begun."""
+    print(session.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
+    print(repr(session.observe))
+    try:
+        while True:
+            try:
+                action = _typed_action(input("action> "), session.env.actions())
+            except GymwireError as error:
+                print(error)
+                continue
+            _, reward, terminated, truncated, _ = session.step(action)
+            print(f"{session.observe!r}  reward={reward:g}")
+            if terminated or truncated:
+                session.reset()
+                print(f"The episode {'ended' if terminated else 'ran out of time'}. A new one: {session.observe!r}")
+    except (EOFError, ConnectionFault) as error:
+        if not isinstance(error.__cause__ or error, EOFError):
+            raise
+        print()
+
+
+def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
+    """Read `[tag] field=value ...`. The tag of an only action, and the name of an only field, may be left out."""
+    tag, _, rest = line.strip().partition(" ")
+    if tag not in actions:
+        if len(actions) > 1:
+            raise GymwireError(f"Start with an action's tag. {suggest(tag, actions)}")
+        tag, rest = next(iter(actions)), line.strip()
+    action_class = actions[tag]
+    names = list(action_class.model_fields)
+    try:
+        if len(names) == 1 and not rest.startswith(f"{names[0]}="):
+            texts = {names[0]: rest}
+        else:
+            texts = {name: text for name, _, text in (word.partition("=") for word in shlex.split(rest))}
+        fields = {name: _value(text, action_class.model_fields.get(name)) for name, text in texts.items()}
+        return action_class.model_validate(fields, by_name=True)
+    except ValidationError as error:
+        raise GymwireError(explain(error)) from None
+    except ValueError as error:
+        raise GymwireError(f"Cannot read that line: {error}.") from None
+
+
+def _value(text: str, field: FieldInfo | None) -> Any:
+    """JSON where the text is JSON and the field is not a string."""
+    if field and field.annotation is not str:
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    return text

@@ -1,0 +1,122 @@
+"""The class that users extend: which messages travel, over which connection, and what they are worth."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import ValidationError
+
+from .connections.base import Connection
+from .errors import GymwireError, ProtocolError, brief, suggest
+from .messages import OUTCOME_KEYS, Action, Frame, Message, Observe, tag_of
+
+M = TypeVar("M", bound=Message)
+
+
+class Env:
+    """An environment that lives behind a connection.
+
+    Define `reward(self, observe, action)` or `terminated(self, observe)` to compute them here.
+    Otherwise they are read from each frame. Override `reset` and `step` to speak another protocol.
+    """
+
+    REGISTER_OBSERVES: ClassVar[Sequence[type[Observe]]] = ()
+    REGISTER_ACTIONS: ClassVar[Sequence[type[Action]]] = ()
+    connection_class: ClassVar[type[Connection]]
+    timeout_s: float = 30
+
+    def __init__(self, connection_info: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        if not hasattr(self, "connection_class"):
+            raise GymwireError(
+                f"{type(self).__name__} has no connection. Declare one, as in connection_class = WebSocketConnection."
+            )
+        self.connection_info = connection_info
+        self.kwargs = kwargs
+        self.connection = self.connection_class(connection_info)
+        self._observes = self.observes()
+        self._connection_is_spent = False
+
+    @classmethod
+    def observes(cls) -> dict[str, type[Observe]]:
+        return _by_tag(cls.REGISTER_OBSERVES, Observe, f"{cls.__name__}.REGISTER_OBSERVES")
+
+    @classmethod
+    def actions(cls) -> dict[str, type[Action]]:
+        return _by_tag(cls.REGISTER_ACTIONS, Action, f"{cls.__name__}.REGISTER_ACTIONS")
+
+    def description(self) -> str:
+        """What the environment is. The class's docstring, unless overridden."""
+        return inspect.cleandoc(type(self).__doc__ or "")
+
+    async def connect(self) -> None:
+        # A new object each time, so that nothing an old connection had buffered is taken for a reply.
+        if self._connection_is_spent:
+            self.connection = self.connection_class(self.connection_info)
+        self._connection_is_spent = True
+        await self.connection.connect()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def reset(self, seed: int | None = None) -> Frame:
+        """Start an episode and return its first frame."""
+        return await self.exchange({"action_type": "env.reset", "seed": seed})
+
+    async def step(self, action: Any) -> Frame:
+        """Send one action and return the frame that answers it."""
+        return await self.exchange(action.to_frame())
+
+    async def exchange(self, request: Frame) -> Frame:
+        """Send one frame and read one."""
+        connection = self.connection
+        if connection.unread:
+            raise connection.unasked()
+        await connection.send(request)
+        return await connection.read()
+
+    def parse(self, frame: Frame) -> Observe:
+        """The typed message in a frame."""
+        tag = frame.get("observe_type") if isinstance(frame, dict) else None
+        if not isinstance(tag, str):
+            raise ProtocolError(f'A frame must be an object with an "observe_type", but this came: {brief(frame)}')
+        observe_class = self._observes.get(tag)
+        if observe_class is None:
+            raise ProtocolError(
+                f"{type(self).__name__}.REGISTER_OBSERVES has no observe_type {brief(tag)}. "
+                + suggest(tag, self._observes)
+            )
+        if observe_class.model_config.get("extra") == "forbid":
+            envelope = {"observe_type", "done", *OUTCOME_KEYS} - observe_class.model_fields.keys()
+            frame = {key: value for key, value in frame.items() if key not in envelope}
+        try:
+            return observe_class.model_validate(frame)
+        except ValidationError as error:
+            raise ProtocolError(f"A frame breaks its schema. {explain(error)}") from None
+
+
+def explain(error: ValidationError) -> str:
+    """Name the first few fields that failed validation."""
+    return " ".join(
+        f"{'.'.join(map(str, (error.title, *problem['loc'])))}: {problem['msg']} (got {brief(problem['input'])})."
+        for problem in error.errors()[:5]
+    )
+
+
+def _by_tag(classes: Sequence[type[M]], base: type[M], where: str) -> dict[str, type[M]]:
+    if not isinstance(classes, list | tuple) or not classes:
+        raise GymwireError(f"{where} must be a list of at least one {base.__name__} class.")
+    found: dict[str, type[M]] = {}
+    for message_class in classes:
+        if not (isinstance(message_class, type) and issubclass(message_class, base)):
+            raise GymwireError(f"{where} lists {message_class!r}, which is not a subclass of {base.__name__}.")
+        tag = tag_of(message_class)
+        if found.setdefault(tag, message_class) is not message_class:
+            raise GymwireError(f"{where}: {found[tag].__name__} and {message_class.__name__} share the tag {tag!r}.")
+    return found

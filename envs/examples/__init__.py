@@ -1,0 +1,1 @@
+"""Small environments with their simulators, each named by a file in conf/env."""

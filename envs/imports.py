@@ -1,0 +1,95 @@
+"""Finding the classes that a config names."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import GymwireError, suggest
+from .old_gym import gym_importable
+
+
+class NotFound(GymwireError):
+    """The module, file or name does not exist, as opposed to failing while it loads."""
+
+
+def locate(path: str) -> Any:
+    """The object at `package.module:Name`, `package.module.Name` or `folder/file.py:Name`."""
+    source, _, name = path.rpartition(":" if ":" in path else ".")
+    if not source or name == "py":
+        raise NotFound(f"{path!r} is not an import path. Write module:Name or file.py:Name.")
+    module = load_module(source)
+    if not hasattr(module, name):
+        names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
+        raise NotFound(f"{source} has no {name}. {suggest(name, names)}")
+    return getattr(module, name)
+
+
+def load_module(source: str) -> ModuleType:
+    """Import a module or a file. The current folder is searched first."""
+    _search_first(os.getcwd())
+    with gym_importable():
+        if source.endswith(".py"):
+            return _load_file(Path(source).expanduser().resolve(), source)
+        if source.startswith("envs.") and Path("envs/adapter.py").exists() and Path("workers/pool.py").exists():
+            # In Gymwire's checkout `envs` is this package, and a second copy of it would have its own Env class.
+            sys.modules.setdefault("envs", sys.modules["gymwire.envs"])
+            source = f"gymwire.{source}"
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            raise NotFound(f"There is no module {source!r} in {os.getcwd()} or among the installed ones.") from None
+
+
+def _load_file(file: Path, as_written: str) -> ModuleType:
+    if not file.is_file():
+        neighbours = [str(Path(as_written).with_name(other.name)) for other in file.parent.glob("*.py")]
+        raise NotFound(f"There is no file {file}. {suggest(as_written, neighbours, '')}".strip())
+    if file.parent != Path(__file__).parent:
+        _search_first(str(file.parent))
+    name = file.stem
+    if "." in name or (name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(file)):
+        name = f"file_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search_first(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
+def instantiate(value: Any, *leading: Any) -> Any:
+    """Build every `{_target_: path, **arguments}` in plain data. `{_object_: path}` is imported and not called."""
+    if isinstance(value, list):
+        return [instantiate(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "_object_" in value:
+        return locate(value["_object_"])
+    arguments = {key: instantiate(item) for key, item in value.items() if key != "_target_"}
+    if "_target_" not in value:
+        return arguments
+    target = locate(value["_target_"])
+    try:
+        inspect.signature(target).bind(*leading, **arguments)
+    except TypeError as error:
+        raise GymwireError(f"{value['_target_']} cannot be built from these arguments: {error}.") from None
+    except ValueError:
+        pass  # Built-ins have no signature to check.
+    return target(*leading, **arguments)

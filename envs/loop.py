@@ -1,0 +1,44 @@
+"""One background event loop per process, and the way synchronous code waits on it.
+
+The loop has its own thread, so it answers pings between steps and never meets a notebook's loop.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import greenback
+import uvloop
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _start() -> tuple[asyncio.AbstractEventLoop, int | None]:
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="gymwire-loop", daemon=True)
+    thread.start()
+    return loop, thread.ident
+
+
+# A forked child inherits the loop but not its thread.
+os.register_at_fork(after_in_child=_start.cache_clear)
+
+
+def wait(coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
+    """Run a coroutine on the loop and return its result.
+
+    Called from a task on that loop, as a worker's replicas are, it suspends only that task.
+    `timeout_s` is for callers on other threads, and holds even if the loop itself is stuck.
+    """
+    loop, thread = _start()
+    if threading.get_ident() == thread:
+        return greenback.await_(coroutine)
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result(timeout_s)
+    finally:
+        future.cancel()

@@ -1,0 +1,190 @@
+"""How to build an env, as plain values that can travel to a worker."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from .adapter import ConnectedEnv
+from .env import Env, explain
+from .errors import GymwireError, suggest
+from .imports import NotFound, instantiate, load_module, locate
+from .old_gym import gym_importable, modernise
+from .threads import Threaded
+
+# Under these keys of `connection`, a list holds one endpoint per replica.
+ENDPOINT_KEYS = ("url", "host", "port")
+
+
+class EnvRecipe(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    id: str | Callable[..., Any] = Field(description="a Gymnasium id, module:Class or path/file.py:Class")
+    connection: dict[str, Any] | list[dict[str, Any]] = Field({}, description="the Connection's connection_info")
+    kwargs: dict[str, Any] = Field({}, description="the env's constructor arguments")
+    launch: str | list[str | int | float] | None = Field(None, description="a command that starts a simulator")
+    launch_per: Literal["worker", "replica"] = Field("worker", description="one simulator per worker or per replica")
+    launch_timeout_s: float = Field(60, gt=0, description="how long a simulator may take to answer after its start")
+    wrappers: list[Any] = Field([], description="Gymnasium wrappers, as [{_target_: module.Class}], innermost first")
+    max_episode_steps: int | None = Field(None, gt=0, description="truncate episodes at this length")
+    timeout_s: float | None = Field(None, gt=0, description="the deadline of each exchange (null: the Env's own, 30)")
+    patience_s: float = Field(300, gt=0, description="how long a replica may fail to make a step before the run ends")
+    blocking: bool = Field(False, description="give each replica of a plain env that waits on I/O its own thread")
+
+    def source(self) -> EnvSpec | Callable[..., Any]:
+        """What `id` names."""
+        if not isinstance(self.id, str):
+            return self.id
+        module, _, name = self.id.rpartition(":")
+        if module and not hasattr(load_module(module), name) and name in gymnasium.registry:
+            return gymnasium.spec(name)
+        if self.id in gymnasium.registry:
+            return gymnasium.spec(self.id)
+        if module or (self.id.rpartition(".")[2].isidentifier() and "." in self.id):
+            return locate(self.id)
+        advice = suggest(name, gymnasium.registry, "Give a Gymnasium id, module:Class or path/file.py:Class.")
+        raise NotFound(f"Gymnasium has no env {name!r}. {advice}")
+
+    def typed_class(self) -> type[Env] | None:
+        source = self.source()
+        return source if isinstance(source, type) and issubclass(source, Env) else None
+
+    def is_threaded(self) -> bool:
+        """A plain env that talks to a launched simulator blocks on it, whatever `blocking` says."""
+        return (self.blocking or bool(self.launch)) and not self.typed_class()
+
+    def deadline_s(self) -> float:
+        return self.timeout_s or (self.typed_class() or Env).timeout_s
+
+    def time_limit(self) -> int | None:
+        source = self.source()
+        return self.max_episode_steps or (source.max_episode_steps if isinstance(source, EnvSpec) else None)
+
+    def has_own_endpoints(self) -> bool:
+        """Whether replicas are given different endpoints of the user's."""
+        return self.connection_info(0, 0) != self.connection_info(1, 0) or "%index%" in str(self.kwargs)
+
+    def connection_info(self, index: int, port: int | None) -> dict[str, Any]:
+        info = self.connection
+        if isinstance(info, list):
+            info = _nth(info, index)
+        info = {
+            key: _nth(item, index) if key in ENDPOINT_KEYS and isinstance(item, list) else item
+            for key, item in info.items()
+        }
+        return fill(info, index, port)
+
+    def build(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
+        """Replica `index`, talking to the simulator that was launched on `port`."""
+
+        def build() -> gymnasium.Env:
+            return self.wrap(self.build_bare(index, port, render_mode))
+
+        return Threaded(build, self.deadline_s()) if self.is_threaded() else build()
+
+    def build_bare(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
+        """The env under its time limit, before the user's wrappers."""
+        source, kwargs = self.source(), fill(self.kwargs, index, port)
+        if isinstance(source, EnvSpec):
+            with gym_importable():
+                creator = (
+                    source.entry_point if callable(source.entry_point) else load_env_creator(str(source.entry_point))
+                )
+            # Gymnasium's passive checker breaks for good if the first reset fails, and resets here may fail.
+            spec = dataclasses.replace(source, entry_point=functools.partial(_create, creator, render_mode))
+            env = gymnasium.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
+            env.unwrapped.spec = dataclasses.replace(env.unwrapped.spec or source, entry_point=source.entry_point)
+            return env
+        if self.typed_class():
+            _check_arguments(source, kwargs)
+            env = ConnectedEnv(source(self.connection_info(index, port), **kwargs), self.timeout_s)
+        else:
+            env = _create(source, render_mode, **kwargs)
+        return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
+
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        for wrapper in self.wrappers:
+            if isinstance(wrapper, str):
+                wrapper = {"_target_": wrapper}
+            if not (callable(wrapper) or (isinstance(wrapper, dict) and "_target_" in wrapper)):
+                raise GymwireError(f"env.wrappers holds {wrapper!r}. Write each as {{_target_: module.Class}}.")
+            env = wrapper(env) if callable(wrapper) else instantiate(wrapper, env)  # pyright: ignore[reportAssignmentType]
+        return env
+
+
+def recipe_for(env: str | Callable[..., Any], **settings: Any) -> EnvRecipe:
+    try:
+        return EnvRecipe(id=env, **{key: value for key, value in settings.items() if value is not None})
+    except ValidationError as error:
+        raise GymwireError(explain(error)) from None
+
+
+def make(
+    env: str | Callable[..., Any],
+    connection: dict[str, Any] | None = None,
+    *,
+    kwargs: dict[str, Any] | None = None,
+    wrappers: list[Any] | None = None,
+    max_episode_steps: int | None = None,
+    timeout_s: float | None = None,
+    **more_kwargs: Any,
+) -> gymnasium.Env:
+    """A `gymnasium.Env` from an Env class, an old or new gym class, or any `env.id`.
+
+    Other keyword arguments go to the constructor, as `kwargs` do.
+    """
+    return recipe_for(
+        env,
+        connection=connection,
+        kwargs={**(kwargs or {}), **more_kwargs},
+        wrappers=wrappers,
+        max_episode_steps=max_episode_steps,
+        timeout_s=timeout_s,
+    ).build()
+
+
+def fill(value: Any, index: int, port: int | None) -> Any:
+    """Replace `%index%` and `%port%`. A value that is only the placeholder becomes a number."""
+    if type(value) is dict:
+        return {key: fill(item, index, port) for key, item in value.items()}
+    if type(value) is list:
+        return [fill(item, index, port) for item in value]
+    for placeholder, number in (("%index%", index), ("%port%", port)):
+        if isinstance(value, str) and placeholder in value:
+            if number is None:
+                raise GymwireError(
+                    "%port% stands for the port of a launched simulator, but env.launch is null. "
+                    "Give the running simulator's address, as in env.connection.url=ws://127.0.0.1:8765."
+                )
+            value = number if value == placeholder else value.replace(placeholder, str(number))
+    return value
+
+
+def _nth(endpoints: list[Any], index: int) -> Any:
+    if not endpoints:
+        raise GymwireError("env.connection has an empty list of endpoints.")
+    return endpoints[index % len(endpoints)]
+
+
+def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kwargs: Any) -> gymnasium.Env:
+    if wanted_render_mode and "render_mode" in inspect.signature(creator).parameters:
+        kwargs["render_mode"] = wanted_render_mode
+    _check_arguments(creator, kwargs)
+    env = creator(**kwargs)
+    if isinstance(env, Env):
+        return ConnectedEnv(env)
+    if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
+        raise GymwireError(f"{type(env).__name__} is not an environment: it has no {missing[0]}.")
+    return modernise(env, wanted_render_mode)
+
+
+def _check_arguments(creator: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    parameters = inspect.signature(creator).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in kwargs.keys() - parameters.keys():
+            raise GymwireError(f"The env has no argument env.kwargs.{key}. {suggest(key, parameters)}")

@@ -1,0 +1,1 @@
+"""From message declarations to Gymnasium spaces and back."""

@@ -1,0 +1,168 @@
+"""Arrays, images and audio. On the wire each is a JSON list or base64 of its little-endian bytes."""
+
+import base64
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pydantic_core import CoreSchema, core_schema
+
+from .codec import Codec, Entries, Marker
+from .scalars import FLOAT32_MAX
+from .slots import Slot, dial_slot
+
+# SB3's CNN cannot take a smaller image.
+MIN_IMAGE_SIDE = 36
+
+
+def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether an array is pixels, with or without a channel axis at either end, and large enough for a CNN."""
+    sides = shape if len(shape) == 2 else shape[1:] if len(shape) == 3 and shape[0] == min(shape) else shape[:-1]
+    return np.dtype(dtype) == np.uint8 and len(sides) == 2 and min(sides) >= MIN_IMAGE_SIDE
+
+
+def _numbers(value: Any, dtype: np.dtype) -> np.ndarray:
+    """The numbers as they were sent, not yet cast, so that a cast cannot hide a bad one."""
+    if isinstance(value, str):
+        value = base64.b64decode(value, validate=True)
+    array = np.frombuffer(value, dtype.newbyteorder("<")) if isinstance(value, bytes) else np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError("expected numbers, as a list or as base64")
+    if array.dtype.kind == "f" and not (np.abs(array) <= FLOAT32_MAX).all():
+        raise ValueError("expected finite numbers")
+    return array
+
+
+class _ArrayMarker(Marker):
+    def validate(self, value: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> CoreSchema:
+        as_list = core_schema.plain_serializer_function_ser_schema(np.ndarray.tolist, when_used="json")
+        return core_schema.no_info_plain_validator_function(self.validate, serialization=as_list)
+
+
+@dataclass(frozen=True)
+class Array(_ArrayMarker):
+    """`Annotated[np.ndarray, Array((64, 64, 3), "uint8")]`. Bytes and bools are bounded by their type."""
+
+    shape: tuple[int, ...]
+    dtype: Any = "float32"
+    low: float | None = None
+    high: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(np.ravel(self.shape).tolist()))
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+
+    @functools.cached_property
+    def bounds(self) -> tuple[float, float]:
+        kind = self.dtype.kind
+        limits = np.iinfo(self.dtype) if kind in "iu" else None
+        low, high = (limits.min, limits.max) if limits else (0, 1) if kind == "b" else (-math.inf, math.inf)
+        return low if self.low is None else self.low, high if self.high is None else self.high
+
+    def validate(self, value: Any) -> np.ndarray:
+        array = _numbers(value, self.dtype)
+        if array.shape not in (self.shape, (math.prod(self.shape),)):
+            raise ValueError(f"expected the shape {self.shape}, not {array.shape}")
+        low, high = self.bounds
+        if (
+            array.dtype != self.dtype or (self.low, self.high) != (None, None)
+        ) and not low <= array.min() <= array.max() <= high:
+            raise ValueError(f"expected values from {low} to {high}")
+        if array.dtype.kind == "f" and self.dtype.kind != "f" and (array % 1).any():
+            raise ValueError("expected whole numbers")
+        return array.astype(self.dtype).reshape(self.shape)
+
+    def codec(self, path: str) -> Codec:
+        return _Array(path, self)
+
+
+class _Array(Codec):
+    def __init__(self, path: str, array: Array) -> None:
+        self.array = array
+        low, high = array.bounds
+        self.scaled = array.dtype.itemsize == 1 or None not in (array.low, array.high)
+        super().__init__(path, f"{array.dtype} array {array.shape}" + (f" from {low} to {high}" if self.scaled else ""))
+        self.middle, self.half = ((low + high) / 2, (high - low) / 2) if self.scaled else (0.0, 1.0)
+        size = math.prod(array.shape)
+        if is_image(array.shape, array.dtype):
+            self.entry = spaces.Box(0, 255, (*array.shape, 1)[:3], np.uint8)
+        else:
+            self.width = size
+        if self.scaled:
+            self.slots = [dial_slot(path, size)]
+        else:
+            self.slots = [Slot(path, spaces.Box(low, high, (size,), array.dtype), free=True)]
+            self.unplayable = "it has no bounds. Declare them, as in Array(shape, low=-1, high=1)."
+
+    def encode(self, value: Any, vector: np.ndarray, at: int, entries: Entries) -> None:
+        if self.entry:
+            entries[self.path] = value.reshape(self.entry.shape)
+        elif not self.scaled:
+            vector[at : at + self.width] = value.ravel()
+        elif self.half:
+            vector[at : at + self.width] = ((value.ravel() - self.middle) / self.half).clip(-1, 1)
+
+    def decode(self, decisions: Iterator[Any]) -> Any:
+        values = next(decisions)
+        if self.scaled:
+            values = self.middle + self.half * values
+            values = (values if self.array.dtype.kind == "f" else values.round()).clip(*self.array.bounds)
+        return values
+
+
+@dataclass(frozen=True)
+class Audio(_ArrayMarker):
+    """A mono waveform of up to `seconds`: floats in [-1, 1], or base64 of 16-bit PCM.
+
+    The policy sees a log-mel spectrogram of `bands` rows, with a column for every 20 ms.
+    """
+
+    sample_rate: int
+    seconds: float = 1.0
+    bands: int = 32
+
+    def validate(self, value: Any) -> np.ndarray:
+        samples = _numbers(value, np.dtype(np.int16))
+        if samples.dtype == np.int16:
+            samples = samples / np.float32(32768)
+        if samples.ndim != 1:
+            raise ValueError("expected one channel, as a flat list")
+        if len(samples) > round(self.sample_rate * self.seconds):
+            raise ValueError(f"expected at most {self.seconds:g} s of audio; raise Audio(seconds=...) for more")
+        if np.abs(samples).max(initial=0) > 2:
+            raise ValueError("expected samples in [-1, 1]; send 16-bit PCM as base64")
+        return samples.astype(np.float32, copy=False)
+
+    def codec(self, path: str) -> Codec:
+        return _Spectrogram(path, self)
+
+
+class _Spectrogram(Codec):
+    FLOOR_DB = -80
+    unplayable = "it is a waveform. Let the policy choose among sounds, with a Literal."
+
+    def __init__(self, path: str, audio: Audio) -> None:
+        super().__init__(path, f"audio, {audio.seconds:g} s at {audio.sample_rate} Hz in {audio.bands} bands")
+        self.hop = max(audio.sample_rate // 50, 2)
+        self.columns = max(math.ceil(audio.sample_rate * audio.seconds / self.hop), 1)
+        window = np.hanning(2 * self.hop)
+        self.window = (window * 2 / window.sum()).astype(np.float32)
+        # Triangular filters, evenly spaced on the mel scale.
+        mels = np.log1p(np.fft.rfftfreq(2 * self.hop, 1 / audio.sample_rate) / 700)
+        centres, spacing = np.linspace(0, mels[-1], audio.bands + 2, retstep=True)
+        self.filters = np.maximum(1 - np.abs(mels - centres[1:-1, None]) / spacing, 0).astype(np.float32)
+        self.entry = spaces.Box(0, 1, (audio.bands, self.columns), np.float32)
+
+    def encode(self, value: Any, vector: np.ndarray, at: int, entries: Entries) -> None:
+        padded = np.zeros((self.columns + 1, self.hop), np.float32)
+        padded.ravel()[: len(value)] = value
+        power = np.abs(np.fft.rfft(np.hstack([padded[:-1], padded[1:]]) * self.window)) ** 2
+        decibels = 10 * np.log10(self.filters @ power.T + 1e-12)
+        entries[self.path] = (1 - decibels / self.FLOOR_DB).clip(0, 1).astype(np.float32, copy=False)
