@@ -1,0 +1,144 @@
+"""Recording the operators that a torch function runs, its backward pass included."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .kernels import KERNELS
+from .replay import Call, Graph, Ref
+
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_TORCH_ONLY = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class Untraceable(Exception):
+    """A replay would not do what the function does."""
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph([], {}, {}, {})
+        self.before: dict[int, np.ndarray] = {}
+        self.effects: list[bool] = []
+        # Storages go by their address, so none may be freed and reused meanwhile.
+        self._alive: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default:
+            # A tensor made from Python data must be made anew at each replay, in case it is changed in place.
+            func = torch.ops.aten.lift_fresh_copy.default
+        kwargs, schema = kwargs or {}, func._schema
+        if func.namespace != "aten" or _DATA_DEPENDENT & set(func.tags):
+            raise Untraceable(f"{func} depends on the data or is not one of torch's own operators")
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+        arguments = {each.name: self.refer(given.get(each.name, each.default_value)) for each in schema.arguments}
+        result = func(*args, **kwargs)
+
+        results = self.refer(result if isinstance(result, tuple | list) else [result], made=True)
+        inputs = {ref.storage for ref in Call("", arguments, []).refs()}
+        written = [ref for ref in results if isinstance(ref, Ref)]
+        is_view = not schema.is_mutable and all(ref.storage in inputs for ref in written)
+        if not is_view and torch.Tag.inplace_view not in func.tags:
+            name = str(func).removeprefix("aten.")
+            if name in KERNELS:
+                arguments = {key: None if isinstance(value, _TORCH_ONLY) else value for key, value in arguments.items()}
+            else:
+                arguments = {key: arguments[key] for key in given}
+            self.graph.calls.append(Call(name, arguments, results))
+            self.effects.append(torch.Tag.nondeterministic_seeded in func.tags or (schema.is_mutable and not written))
+        return result
+
+    def refer(self, value: Any, made: bool = False) -> Any:
+        if isinstance(value, tuple | list):
+            return [self.refer(item, made) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        self._alive.append(value)
+        ref, storage = _ref(value), value.untyped_storage()
+        if ref.storage not in self.graph.lasting and ref.storage not in self.graph.temporary:
+            if made or not storage.nbytes():
+                self.graph.temporary[ref.storage] = storage.nbytes()
+            else:
+                self.graph.lasting[ref.storage] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+                self.before[ref.storage] = self.graph.lasting[ref.storage].copy()
+        return ref
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Afterwards, the tensors that the function uses and torch's generator are as they were."""
+        self.before = {storage: memory.copy() for storage, memory in self.graph.lasting.items()}
+        try:
+            with torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            for storage, memory in self.graph.lasting.items():
+                memory[:] = self.before[storage]
+
+
+def _ref(tensor: torch.Tensor) -> Ref:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Ref(
+        tensor.untyped_storage().data_ptr(), int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), dtype
+    )
+
+
+def record(
+    function: Callable[[], None],
+    vary: Callable[[], None],
+    outputs: Sequence[torch.Tensor],
+    named: Mapping[str, torch.Tensor] = {},
+) -> Graph:
+    """Record a function that reads and writes tensors in place, without leaving a trace of having run it.
+
+    Python can act where no operator shows it, through `.numpy()` for one. So `vary` then changes the inputs,
+    and a replay must write the same `outputs` as the function does.
+    """
+    recorder = _Recorder()
+    graph = recorder.graph
+    try:
+        with recorder.undone(), _unvalidated_distributions(), recorder:
+            function()
+        _drop_unused_calls(graph, recorder.effects)
+        seen = []
+        for run in (function, graph.bind()):
+            with recorder.undone():
+                vary()
+                run()
+                seen.append([output.detach().numpy().copy() for output in outputs])
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(f"{type(error).__name__}: {error}") from error
+    if not all(np.allclose(ours, theirs, rtol=1e-3, atol=1e-5) for theirs, ours in zip(*seen, strict=True)):
+        raise Untraceable("a replay gives another result")
+
+    used = {ref.storage for call in graph.calls for ref in call.refs()}
+    graph.lasting = {storage: memory for storage, memory in graph.lasting.items() if storage in used}
+    graph.named = {name: ref for name, tensor in named.items() if (ref := _ref(tensor)).storage in graph.lasting}
+    return graph
+
+
+def _drop_unused_calls(graph: Graph, effects: list[bool]) -> None:
+    needed, kept = set(graph.lasting), []
+    for call, has_effect in zip(reversed(graph.calls), reversed(effects), strict=True):
+        if has_effect or any(ref and ref.storage in needed for ref in call.results):
+            needed.update(ref.storage for ref in call.refs())
+            kept.append(call)
+    graph.calls = kept[::-1]
+
+
+@contextlib.contextmanager
+def _unvalidated_distributions() -> Iterator[None]:
+    """torch's checks of a distribution's arguments branch on the data."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)

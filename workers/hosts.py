@@ -1,0 +1,80 @@
+"""Where a worker lives: the interface that the pool uses, and the learner's own process as one such place."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..envs.errors import GymwireError
+from .worker import News, Worker
+
+
+class Placement(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    count: int | None = Field(None, ge=0, description="Ray workers (null: 2, or 1 for one replica; 0: no Ray)")
+    cpus: float = Field(0.25, ge=0, description="the CPUs that each worker reserves")
+    resources: dict[str, float] = Field({}, description="the custom Ray resources that each worker needs")
+    labels: dict[str, str] = Field({}, description="the node labels that each worker needs")
+    wait_s: float = Field(60, gt=0, description="how long a worker may wait for a place on the cluster")
+
+    def count_for(self, replicas: int) -> int:
+        return min(2, replicas) if self.count is None else self.count
+
+
+class Reply(NamedTuple):
+    result: Any
+    error: BaseException | None
+    news: News
+
+
+class WorkerLost(Exception):
+    """The worker died, or gave no sign of life in time."""
+
+
+class NoRoom(GymwireError):
+    """No node had what the worker asks for."""
+
+
+class Host(Protocol):
+    def ready(self) -> str:
+        """Wait until the worker has a place, and say where that is."""
+        ...
+
+    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
+        """Arguments that go to several workers, in the form that `send` takes."""
+
+    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None: ...
+
+    def poll(self) -> Reply | News | None:
+        """The reply if it comes within a moment, and otherwise any news. May raise `WorkerLost`."""
+
+    def close(self, gently: bool = True) -> News | None: ...
+
+
+def answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+    try:
+        return getattr(worker, method)(*arguments), None
+    except Exception as error:
+        return None, error
+
+
+class LocalHost:
+    def __init__(self, indices: range, check: Callable[[], None]) -> None:
+        self._worker = Worker(0, indices, check)
+
+    def ready(self) -> str:
+        return "this process"
+
+    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
+        return shared
+
+    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
+        self._call = method, (*shared, *own)
+
+    def poll(self) -> Reply:
+        return Reply(*answer(self._worker, *self._call), self._worker.news())
+
+    def close(self, gently: bool = True) -> News:
+        self._worker.close()
+        return self._worker.news()

@@ -1,0 +1,152 @@
+"""A worker in a Ray actor."""
+
+import contextlib
+import gc
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from ..envs.errors import GymwireError
+from .hosts import NoRoom, Placement, Reply, WorkerLost, answer
+from .scheduler import describe_bug
+from .session import Origin, origin
+from .worker import News, Worker
+
+POLL_S = 0.2
+CLOSE_S = 5
+# Ray sends anything larger through its object store, once for every call that it is an argument of.
+INLINE_BYTES = 100 * 1024
+
+
+class GymwireWorker:
+    """Arguments and results cross as pickles, which is faster than Ray's serialiser and leaves arrays writable."""
+
+    def __init__(self, number: int, indices: range, origin: Origin | None) -> None:
+        if origin:
+            os.chdir(origin.folder)
+            os.environ.update(origin.environment)
+            sys.path[:] = dict.fromkeys([*origin.path, *sys.path])
+        self._worker = Worker(number, indices, self._check)
+        self._closing = False
+        self._busy, self._telling = threading.Lock(), threading.Lock()
+
+    def where(self) -> str:
+        return f"{socket.gethostname()} ({ray.util.get_node_ip_address()}, pid {os.getpid()})"
+
+    def call(self, method: str, shared: bytes, own: bytes) -> bytes:
+        with self._busy:
+            result, error = answer(self._worker, method, (*pickle.loads(shared), *pickle.loads(own)))
+            if method == "install":
+                gc.freeze()
+        news = self.news()
+        try:
+            reply = cloudpickle.dumps(Reply(result, error, news))
+            if error:
+                pickle.loads(reply)
+        except Exception as obstacle:
+            about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
+            reply = cloudpickle.dumps(Reply(None, GymwireError(f"A worker's {method} ended with {about}"), news))
+        return reply
+
+    def news(self) -> News:
+        with self._telling:
+            return self._worker.news()
+
+    def close(self) -> News:
+        self._closing = True
+        self._busy.acquire(timeout=1)
+        self._worker.close()
+        return self.news()
+
+    def _check(self) -> None:
+        if self._closing:
+            raise GymwireError("The worker is closing.")
+
+
+class RayHost:
+    def __init__(self, number: int, indices: range, placement: Placement, check: Callable[[], None]) -> None:
+        self._placement, self._check = placement, check
+        self._actor: Any = (
+            ray.remote(GymwireWorker)
+            .options(
+                num_cpus=placement.cpus,
+                resources=placement.resources,
+                label_selector=placement.labels,
+                scheduling_strategy="SPREAD",
+                # One call at a time, beside a request for news and one to close.
+                max_concurrency=3,
+            )
+            .remote(number, indices, origin())
+        )
+        self._reply = self._actor.where.remote()
+        self._asked_for_news: Any = None
+        self._beats, self._heard, self._silence_s = -1, time.monotonic(), 0.0
+
+    def ready(self) -> str:
+        while (where := self._get(self._reply, POLL_S)) is None:
+            self._check()
+            if time.monotonic() - self._heard > self._placement.wait_s:
+                raise NoRoom(_no_room(self._placement))
+        return where
+
+    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
+        payload = cloudpickle.dumps(shared)
+        return ray.put(payload) if receivers > 1 and len(payload) > INLINE_BYTES else payload
+
+    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
+        self._reply = self._actor.call.remote(method, shared, cloudpickle.dumps(own))
+        self._heard, self._silence_s = time.monotonic(), silence_s
+
+    def poll(self) -> Reply | News | None:
+        if (reply := self._get(self._reply, POLL_S)) is not None:
+            return pickle.loads(reply)
+        news = self._get(self._asked_for_news, 0) if self._asked_for_news else None
+        if news or not self._asked_for_news:
+            self._asked_for_news = self._actor.news.remote()
+        if news and news.beats != self._beats:
+            self._beats, self._heard = news.beats, time.monotonic()
+        elif time.monotonic() - self._heard > self._silence_s:
+            raise WorkerLost(f"it was blocked for {self._silence_s:g} s, longer than env.timeout_s allows")
+        return news
+
+    def close(self, gently: bool = True) -> News | None:
+        try:
+            with contextlib.suppress(RayError):
+                return ray.get(self._actor.close.remote(), timeout=CLOSE_S) if gently else None
+        finally:
+            ray.kill(self._actor)
+
+    def _get(self, reference: Any, timeout_s: float) -> Any:
+        try:
+            return ray.get(reference, timeout=timeout_s)
+        except GetTimeoutError:
+            return None
+        except RayTaskError as error:
+            raise GymwireError(
+                f"A worker could not take a call: {error.cause!r}. Can it import your modules?"
+            ) from None
+        except RayError as error:
+            raise WorkerLost(f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}") from None
+
+
+def _no_room(placement: Placement) -> str:
+    asked = {"CPU": placement.cpus, **placement.resources}
+    available = ray.available_resources()
+    free = ", ".join(f"{available.get(name, 0):g} {name}" for name in asked)
+    overrides = ["workers.count", "workers.cpus", *(f"workers.resources.{name}" for name in placement.resources)]
+    message = f"A worker found no place in {placement.wait_s:g} s. Each asks for "
+    message += ", ".join(f"{amount:g} {name}" for name, amount in asked.items())
+    if placement.labels:
+        offered = [{key: node["Labels"].get(key) for key in placement.labels} for node in ray.nodes() if node["Alive"]]
+        message += f" on a node labelled {placement.labels} (the nodes have {offered})"
+        overrides.append("workers.labels")
+    return f"{message}, and the cluster has {free} free. Change {' or '.join(overrides)}, or raise workers.wait_s if nodes are on their way."

@@ -1,0 +1,185 @@
+"""Collecting a fragment: the same number of real steps from every replica, each at its own pace."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from ..envs.errors import ConnectionFault, ProtocolError
+from .actors import Actor
+from .batches import Batch, allocate, by_key, each, join, setter, take
+from .replica import Replica
+from .scheduler import Job
+
+
+class Episode(NamedTuple):
+    """One that ended by itself, at row `step` of its fragment. An episode that a fault cut is not one."""
+
+    step: int
+    replica: int
+    reward: float
+    length: int
+    success: bool | None
+
+
+@dataclass
+class Fragment:
+    """Arrays are [step, replica]. `observations` has one more step, and after an ending it holds the new episode's."""
+
+    observations: Batch
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    # Out of time or cut by a fault, and not terminated.
+    truncated: np.ndarray
+    # Whether each replica's first observation starts an episode.
+    starts: np.ndarray
+    # The (step, replica) of each ending, and in the same order, its last real observation.
+    endings: list[tuple[int, int]] = field(default_factory=list)
+    last_observations: Batch = None
+    episodes: list[Episode] = field(default_factory=list)
+    # For each replica, the infos of its steps. Only if they were asked for.
+    infos: list[list[dict[str, Any]]] = field(default_factory=list)
+
+    @staticmethod
+    def merge(parts: Sequence["Fragment"]) -> "Fragment":
+        """Side by side, with episodes in the order in which a lock-step VecEnv would have seen them end."""
+        arrays = ("observations", "actions", "rewards", "terminated", "truncated")
+        return Fragment(
+            *(join([getattr(part, name) for part in parts], axis=1) for name in arrays),
+            starts=join([part.starts for part in parts]),
+            endings=[ending for part in parts for ending in part.endings],
+            last_observations=join([part.last_observations for part in parts]),
+            episodes=sorted(episode for part in parts for episode in part.episodes),
+            infos=[infos for part in parts for infos in part.infos],
+        )
+
+    def ending_index(self) -> tuple[np.ndarray, np.ndarray]:
+        steps, replicas = np.array(self.endings, np.intp).reshape(-1, 2).T
+        return steps, replicas
+
+
+@dataclass
+class Request:
+    steps: int
+    weights: list[np.ndarray]
+    with_infos: bool = False
+    # Off-policy: for each step, the chance of a uniformly random action, which is 1 during warm-up.
+    random_chances: Sequence[float] | None = None
+
+
+class Collector:
+    """`action_noise` is an SB3 ActionNoise. Each replica gets a copy, and feeds it from its own generator."""
+
+    def __init__(self, replicas: Sequence[Replica], actor: Actor, action_noise: Any = None) -> None:
+        self.replicas, self.actor = replicas, actor
+        self._action_noises = [copy.deepcopy(action_noise) for _ in replicas]
+
+    def start(self, request: Request) -> dict[int, Job]:
+        plan, shape = self.actor.plan, (request.steps, len(self.replicas))
+        self.actor.load(request.weights)
+        self._fragment = Fragment(
+            allocate(plan.observation_space, request.steps + 1, len(self.replicas)),
+            allocate(plan.action_space, *shape),
+            np.zeros(shape, np.float32),
+            np.zeros(shape, bool),
+            np.zeros(shape, bool),
+            np.zeros(len(self.replicas), bool),
+            infos=[[] for _ in self.replicas if request.with_infos],
+        )
+        self._last_observations: dict[tuple[int, int], Any] = {}
+        return {row: self._collect(row, request) for row in range(len(self.replicas))}
+
+    def finish(self) -> Fragment:
+        fragment = self._fragment
+        fragment.endings = sorted(self._last_observations)
+        fragment.last_observations = allocate(self.actor.plan.observation_space, len(fragment.endings))
+        store = setter(fragment.last_observations)
+        for at, ending in enumerate(fragment.endings):
+            store(at, self._last_observations[ending])
+        self._refuse_non_finite(fragment)
+        return fragment
+
+    def _collect(self, row: int, request: Request) -> Job:
+        replica, actor, fragment, steps = self.replicas[row], self.actor, self._fragment, request.steps
+        observations, actions, rewards = (
+            take(part, (slice(None), row)) for part in (fragment.observations, fragment.actions, fragment.rewards)
+        )
+        store, show, for_env = setter(observations), setter(actor.observations), actor.for_env
+        infos = fragment.infos[row] if request.with_infos else None
+        hold = actor.plan.noise.hold or steps
+        noise = self._draw_noise(replica, -(-steps // hold))
+        step = 0
+        while True:
+            if replica.observation is None:
+                replica.begin()
+            if not step:
+                fragment.starts[row] = not replica.length
+            store(step, replica.observation)
+            if step == steps:
+                return
+            show(row, replica.observation)
+            actor.noise[row] = noise[step // hold]
+            yield
+            action = actor.actions[row]
+            if request.random_chances:
+                action = self._explore(row, action, request.random_chances[step])
+            actions[step] = action
+            try:
+                rewards[step], terminated, truncated, info = replica.step(for_env(action))
+            except ConnectionFault:
+                # This step never happened. The one before it, if in the same episode, is now that episode's last.
+                if step and replica.length:
+                    fragment.truncated[step - 1, row] = True
+                    self._last_observations[step - 1, replica.index] = each(np.array, take(observations, step))
+                # The same noise could repeat the very action that the outside choked on.
+                noise = self._draw_noise(replica, len(noise))
+                continue
+            if infos is not None:
+                infos.append(copy.deepcopy(info) if info else {})
+            if terminated or truncated:
+                (fragment.terminated if terminated else fragment.truncated)[step, row] = True
+                # Copied, because an env may reuse its array for the reset.
+                self._last_observations[step, replica.index] = each(np.array, replica.observation)
+                ended = Episode(step, replica.index, replica.total_reward, replica.length, info.get("is_success"))
+                fragment.episodes.append(ended)
+                replica.observation = None
+            step += 1
+
+    def _draw_noise(self, replica: Replica, draws: int) -> np.ndarray:
+        noise = self.actor.plan.noise
+        return getattr(replica.rng, noise.distribution)(size=(draws, *noise.shape)).astype(np.float32)
+
+    def _explore(self, row: int, action: Any, random_chance: float) -> Any:
+        replica, space, action_noise = self.replicas[row], self.actor.plan.action_space, self._action_noises[row]
+        if random_chance and replica.rng.random() < random_chance:
+            action = (
+                replica.rng.integers(space.n)
+                if isinstance(space, spaces.Discrete)
+                else replica.rng.uniform(-1, 1, space.shape)
+            )
+        if action_noise:
+            if not replica.length:
+                action_noise.reset()
+            # SB3's noise classes draw from NumPy's global generator.
+            theirs = np.random.get_bit_generator()
+            np.random.set_bit_generator(replica.rng.bit_generator)
+            action = np.clip(action + action_noise(), -1, 1)
+            np.random.set_bit_generator(theirs)
+        return space.dtype.type(action)  # pyright: ignore[reportOptionalMemberAccess]
+
+    def _refuse_non_finite(self, fragment: Fragment) -> None:
+        first = self.replicas[0].index
+        checked = {"reward": fragment.rewards}
+        checked |= {f"observation {key}".strip(): part for key, part in by_key(fragment.observations).items()}
+        for name, values in checked.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                _, row, *place = np.argwhere(~np.isfinite(values))[0].tolist()
+                raise ProtocolError(f"Replica {first + row}: the env's {name}{place or ''} is NaN or infinite.")
+        for values in by_key(fragment.last_observations).values():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                _, index = fragment.endings[np.argwhere(~np.isfinite(values))[0, 0]]
+                raise ProtocolError(f"Replica {index}: an episode's last observation is NaN or infinite.")

@@ -1,0 +1,62 @@
+"""The simulators that `env.launch` starts."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from typing import Any
+
+from ..envs.children import Child, split_command
+from ..envs.recipe import fill
+
+
+class Simulator:
+    """One command, restarted on a new port if it dies. Its output is kept until the learner takes it."""
+
+    def __init__(self, command: str | list[Any], index: int, name: str) -> None:
+        self.name = name
+        self._command, self._index = split_command(command), index
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._taken = 0
+        self._start()
+
+    def _start(self) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port: int = probe.getsockname()[1]
+        self.started = time.monotonic()
+        self.has_answered = False
+        command = fill(self._command, self._index, self.port)
+        self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
+
+    def exit_code(self) -> int | None:
+        return self._child.process.poll()
+
+    def restart(self) -> None:
+        self._child.stop()
+        self._start()
+
+    def terminate(self) -> None:
+        """Ask it to end, without waiting."""
+        self._child.terminate()
+
+    def stop(self) -> None:
+        self._child.stop()
+
+    def take_output(self) -> str:
+        """The whole lines written since the last call, so that a secret is never split between two."""
+        data = self._read_from(self._taken)
+        if self.exit_code() is None:
+            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        self._taken += len(data)
+        return data.decode(errors="replace")
+
+    def last_words(self) -> str:
+        text = self._read_from(-2000).decode(errors="replace").strip()
+        return f"Its output ends:\n{text}" if text else "It printed nothing."
+
+    def _read_from(self, start: int) -> bytes:
+        size = os.fstat(self._output.fileno()).st_size
+        start = max(size + start, 0) if start < 0 else start
+        return os.pread(self._output.fileno(), size - start, start)

@@ -1,0 +1,145 @@
+"""The workers as a lock-step SB3 VecEnv."""
+
+import contextlib
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from pydantic import ValidationError
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from ..envs.env import explain
+from ..envs.errors import ConnectionFault, GymwireError
+from ..envs.recipe import recipe_for
+from .batches import join
+from .hosts import Placement
+from .pool import Pool
+from .replica import Plan
+from .session import ray_session
+
+
+class PoolVecEnv(VecEnv):
+    """Behaves as a `DummyVecEnv` of `Monitor`s does, over a pool that somebody else closes."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self._actions: Any = None
+        self._is_reset = False
+        super().__init__(pool.replicas, pool.observation_space, pool.action_space)
+        self.metadata = self.get_attr("metadata", 0)[0]
+
+    def reset(self) -> VecEnvObs:
+        shares = self._by_worker(self._seeds, self._options)
+        observations, infos = zip(*self.pool.call("reset", own=shares, setup=True), strict=True)
+        self.reset_infos = [info for share in infos for info in share]
+        self._reset_seeds()
+        self._reset_options()
+        self._is_reset = True
+        return join(list(observations))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Raises `ConnectionFault` if a replica has no real step to return. Call `reset` to go on."""
+        if not self._is_reset:
+            raise gymnasium.error.ResetNeeded("Call reset() before the first step, and again after a fault.")
+        if len(self._actions) != self.num_envs:
+            raise ValueError(f"{self.num_envs} replicas need as many actions, not {len(self._actions)}.")
+        self._is_reset = False
+        steps = self.pool.call("step", own=self._by_worker(self._actions), repeatable=False)
+        for step in steps:
+            if isinstance(step, ConnectionFault):
+                raise step
+        self._is_reset = True
+        self.reset_infos = [info for step in steps for info in step.reset_infos]
+        observations, rewards, dones = (join([step[part] for step in steps]) for part in range(3))
+        return observations, rewards, dones, [info for step in steps for info in step.infos]
+
+    def close(self) -> None:
+        pass
+
+    def get_images(self) -> list[np.ndarray | None]:
+        return self.env_method("render") if self.render_mode == "rgb_array" else [None] * self.num_envs
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._apply(lambda env: env.has_wrapper_attr(attr_name), None))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._apply(lambda env: env.get_wrapper_attr(attr_name), indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._apply(lambda env: setattr(env, attr_name, value), indices)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        return self._apply(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        if wrapper_class is Monitor:
+            # Each episode's last info has the "episode" entry that a Monitor adds.
+            return [True for _ in self._get_indices(indices)]
+
+        def is_wrapped(env: Any) -> bool:
+            return isinstance(env, gymnasium.Wrapper) and (isinstance(env, wrapper_class) or is_wrapped(env.env))
+
+        return self._apply(is_wrapped, indices)
+
+    def _by_worker(self, *rows: Any) -> dict[int, tuple[Any, ...]]:
+        shards = enumerate(self.pool.shards)
+        return {number: tuple(row[shard.start : shard.stop] for row in rows) for number, shard in shards}
+
+    def _apply(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
+        wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        shares = {n: [index for index in wanted if index in shard] for n, shard in enumerate(self.pool.shards)}
+        own = {number: (share,) for number, share in shares.items() if share}
+        results = self.pool.call("apply", function, own=own, repeatable=False)
+        found = {}
+        for (share,), values in zip(own.values(), results, strict=True):
+            if isinstance(values, ConnectionFault):
+                self._is_reset = False
+                raise values
+            found.update(zip(share, values, strict=True))
+        return [found[index] for index in wanted]
+
+
+class RayVecEnv(PoolVecEnv):
+    """`replicas` copies of an env on Ray workers, overlapped within each worker.
+
+    `env` is an Env class, a gym class, a function that makes an env, or any `env.id`. The other keywords are
+    those of the config's `env` section, such as `connection`, `kwargs`, `wrappers`, `launch` and `blocking`.
+    It uses the program's own Ray connection if there is one, then `address`, and otherwise a private local Ray.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        replicas: int = 8,
+        workers: int | None = None,
+        *,
+        seed: int | None = None,
+        address: str | None = None,
+        placement: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        recipe = recipe_for(env, **settings)
+        recipe.source()
+        if replicas < 1:
+            raise GymwireError(f"replicas must be at least 1, not {replicas}.")
+        try:
+            where = Placement(count=workers, **(placement or {}))
+        except ValidationError as error:
+            raise GymwireError(explain(error)) from None
+        with contextlib.ExitStack() as stack:
+            if where.count != 0:
+                stack.enter_context(ray_session(address))
+            plan = Plan(recipe, (secrets.randbits(32) if seed is None else seed,), fitted=False)
+            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where))))
+            self._stack = stack.pop_all()
+        if seed is not None:
+            self.seed(seed)
+
+    def close(self) -> None:
+        self._stack.close()
