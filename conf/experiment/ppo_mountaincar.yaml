@@ -1,0 +1,14 @@
+# @package _global_
+# Tuned by the RL Baselines3 Zoo.
+defaults:
+  - override /algo: ppo
+
+env:
+  id: MountainCar-v0
+  replicas: 16
+steps: 1_000_000
+normalize: true
+algo:
+  n_steps: 16
+  n_epochs: 4
+  gae_lambda: 0.98

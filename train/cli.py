@@ -1,0 +1,38 @@
+"""The `gymwire` command."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from .usage import COMMANDS, usage
+
+
+def main(command: str | None = None) -> None:
+    arguments = sys.argv[1:]
+    if command is None and arguments and arguments[0] in COMMANDS:
+        command, *arguments = arguments
+    asks_for_help = bool({"-h", "--help"} & set(arguments))
+    if command is None or asks_for_help:
+        print(usage(command))
+        sys.exit(0 if asks_for_help else 2)
+    # `python train/run.py` puts train/ on the path, where our modules would hide the user's of the same name.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    sys.exit(run(command, arguments))
+
+
+def run(command: str, arguments: list[str]) -> int:
+    """The command's exit status."""
+    from .display import report_failure
+    from .watch import Stopped
+
+    try:
+        return importlib.import_module(f".commands.{command}", __package__).main(arguments)
+    except (Exception, KeyboardInterrupt) as error:
+        report_failure(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    except Stopped as stop:
+        return 128 + stop.number
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""`gymwire check`: try an env and a config without training, and list every problem."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...envs.adapter import ConnectedEnv
+from ...envs.env import Env
+from ...envs.errors import ConnectionFault, GymwireError, brief
+from ...envs.spaces.schema import schema_of
+from ...workers.batches import allocate, by_key, setter, take
+from ...workers.replica import Plan, Replica
+from ...workers.scheduler import describe_bug
+from ...workers.worker import Worker
+from ..config.preflight import build_callbacks, check_device, check_workers, users_code
+from ..config.settings import Settings
+from ..display import say
+from .arguments import read_arguments
+
+EPISODES = 3
+# An episode is left after this many steps or seconds.
+MAX_STEPS, MAX_S = 2000, 5
+
+
+class Checker:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # By their first words, so that one cause is not listed once for each episode.
+        self.problems: dict[str, str] = {}
+        self._replies: list[float] = []
+        self._rewarded = False
+
+    def note(self, problem: str) -> None:
+        self.problems.setdefault(problem.partition("(got")[0][:80], problem)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except (GymwireError, ConnectionFault) as error:
+            self.note(str(error).removeprefix("Replica 0: "))
+        except Exception as error:
+            self.note(f"The env failed with {describe_bug(error)}")
+
+    def run(self) -> None:
+        settings = self.settings
+        with self.attempt():
+            check_workers(settings, not settings.ray.address)
+        with self.attempt():
+            self._check_env()
+        with self.attempt():
+            check_device(settings.device)
+        with self.attempt():
+            build_callbacks(settings)
+        with self.attempt():
+            self._algorithm()
+
+    def _algorithm(self) -> Any:
+        from ..config.algorithm import Algorithm
+
+        return Algorithm(self.settings.algo)
+
+    def _check_env(self) -> None:
+        with users_code("env.id"):
+            typed = self.settings.env.typed_class()
+        undeclared = []
+        if typed:
+            schema = schema_of(typed)
+            say(schema.describe() + "\n")
+            for problem in (undeclared := schema.unobservable + schema.unplayable):
+                self.note(problem)
+        with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
+            recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
+            spaces = worker.start(Plan(recipe, (self.settings.seed,), fitted=not undeclared))
+            say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
+            if not undeclared:
+                with self.attempt():
+                    self._check_fit(spaces)
+            try:
+                self._play(worker.replicas[0])
+            finally:
+                for fault in worker.news().faults:
+                    self.note(f"A fault ({fault.kind}): {fault.message}")
+
+    def _check_fit(self, spaces: Any) -> None:
+        from ..config.algorithm import Shell
+
+        algorithm = self._algorithm()
+        algorithm.check_fit(Shell(*spaces))
+        say(f"{algorithm.name} fits these spaces.")
+
+    def _play(self, replica: Replica) -> None:
+        replica.env.action_space.seed(self.settings.seed)
+        for number in range(EPISODES):
+            replica.begin()
+            with self.attempt():
+                ending = self._play_episode(replica)
+                say(f"Episode {number + 1}: reward {replica.total_reward:,.4g} in {replica.length:,} steps, {ending}")
+        if self._replies:
+            median, slow, slowest = np.percentile(self._replies, [50, 99, 100]) * 1000
+            say(
+                f"Reply times over {len(self._replies):,} steps: median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
+            )
+        env = replica.env.unwrapped
+        if isinstance(env, ConnectedEnv):
+            time.sleep(0.2)
+            if env.env.connection.unread and type(env.env).step is Env.step:
+                raise env.env.connection.unasked()
+            if not any("nobody asked" in problem for problem in self.problems.values()):
+                say("Unasked frames: none")
+            if self._replies and not (env.has_reward or self._rewarded):
+                self.note('No frame had a "reward". Send one, or define reward(self, observe, action) on the Env.')
+
+    def _play_episode(self, replica: Replica) -> str:
+        started = time.monotonic()
+        while replica.length < MAX_STEPS and time.monotonic() - started < MAX_S:
+            self._check_observation(replica)
+            action, asked = replica.env.action_space.sample(), time.perf_counter()
+            try:
+                reward, terminated, truncated, _ = replica.step(action)
+            except ConnectionFault:
+                return "cut by a fault"
+            self._replies.append(time.perf_counter() - asked)
+            self._rewarded = self._rewarded or bool(reward)
+            if not np.isfinite(reward):
+                self.note(f"A reward is {reward}.")
+            if terminated or truncated:
+                self._check_observation(replica)
+                return "terminated" if terminated else "truncated"
+        if replica.length >= MAX_STEPS and not self.settings.env.time_limit():
+            self.note(
+                f"An episode had not ended after {MAX_STEPS:,} steps. Set env.max_episode_steps to give it a limit."
+            )
+        return "left unfinished"
+
+    def _check_observation(self, replica: Replica) -> None:
+        space = replica.env.observation_space
+        # In the space's own dtype, as a policy gets it.
+        row = allocate(space, 1)
+        setter(row)(0, replica.observation)
+        if not all(np.isfinite(part).all() for part in by_key(row).values()):
+            self.note("An observation holds NaN or infinity.")
+        elif take(row, 0) not in space:
+            self.note(f"An observation lies outside the observation space (got {brief(replica.observation)}).")
+
+
+def main(words: list[str]) -> int:
+    problems: list[str] = []
+    for config in read_arguments(words).configs():
+        checker = Checker(config.settings)
+        checker.run()
+        problems += checker.problems.values()
+    count = f"{len(problems)} problem{'s' * (len(problems) > 1)}:" if problems else "No problems found."
+    say("\n".join(["", count, *(f"- {problem}" for problem in problems)]))
+    return 1 if problems else 0

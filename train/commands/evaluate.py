@@ -1,0 +1,99 @@
+"""`gymwire evaluate`."""
+
+import contextlib
+from pathlib import Path
+
+from pydantic import Field
+
+from ...envs.errors import GymwireError
+from ...envs.redaction import redact
+from ...workers.pool import Pool
+from ..config.job_config import JobConfig
+from ..config.overrides import parse, take
+from ..config.preflight import check_env, check_workers, users_code
+from ..config.settings import Section, Settings, validate
+from ..connect import open_pool
+from ..display import say, show_table
+from ..runs.card import check_messages, check_spaces, enter_project
+from ..runs.folder import durable, replacing, write_json
+from ..runs.locating import policy_file
+from ..scoring import score, step_limit
+from ..watch import Watch
+
+# Replicas overlap without Ray, and the cluster that trained the policy may be gone.
+_HERE = ("workers.count=0", "ray.address=null", "storage=null", "~workers.resources", "~workers.labels")
+
+
+class Options(Section):
+    run: str = Field(description="the run folder or its URL")
+    policy: str = "last"
+    output: str | None = None
+    video: bool = True
+
+
+def main(words: list[str]) -> int:
+    overrides = [parse(word) for word in words]
+    options = validate(Options, take(overrides, *Options.model_fields))
+    output = durable(options.output).absolute() if options.output else None
+    if output and (output / "run.json").exists():
+        raise GymwireError(
+            f"output={options.output} is a run folder, whose summary.json is never overwritten. Choose another."
+        )
+
+    with contextlib.ExitStack() as stack:
+        folder, file = policy_file(options.run, options.policy, stack)
+        project = folder.about()["project"]
+        config = JobConfig.from_stored(
+            folder.config.read_text("utf-8"), [*map(parse, _HERE), *overrides], tuple(Options.model_fields)
+        )
+        for key in config.changed:
+            if not key.startswith(("env.", "eval.", "workers.", "ray.", "storage", "seed", "device")):
+                raise GymwireError(
+                    f"{key} cannot be changed for an evaluation. Override keys under env, eval, workers or ray."
+                )
+        settings = config.settings
+        if "seed" in config.changed:
+            raise GymwireError("seed was the training's. The episodes of an evaluation start from eval.seed.")
+        settings.eval.episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
+        settings.env.replicas = max(min(settings.env.replicas, settings.eval.episodes), settings.workers.count or 0)
+        with users_code("env.id"):
+            enter_project(settings.env, project, stack)
+        check_workers(settings, not settings.ray.address)
+
+        from ...workers.heads import Publisher
+        from ..policy import rebuild
+        from ..runs import archives
+
+        card = archives.read(file)
+        check_messages(card, settings.env)
+        check_env(settings.env, not settings.ray.address)
+        model, built_in = rebuild(file)
+        watch = Watch()
+        pool = open_pool(settings, watch, stack)
+        check_spaces(card, pool)
+        publisher = Publisher(model, len(pool.shards[0]), built_in)
+        pool.install(publisher.plan)
+        result = score(pool, publisher.weights(), settings, borrow=True)
+
+        row = (redact(options.run), options.policy, f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
+        show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
+        for caveat in result.caveats():
+            say(caveat)
+        if output:
+            write_json(output / "summary.json", {"steps": card["steps"], **result.summary(), "faults": watch.by_kind})
+            say(f"Summary: {output / 'summary.json'}")
+        if options.video and not settings.env.typed_class():
+            place = output or (Path() if "://" in options.run else folder.path)
+            _film(pool, publisher.weights(), settings, place / f"video-{card['steps']}.mp4")
+    return 0 if result.mean is not None else 1
+
+
+def _film(pool: Pool, weights: list, settings: Settings, path: Path) -> None:
+    try:
+        film = pool.call("film", weights, step_limit(settings), own={0: (settings.eval.seed,)}, setup=True)[0]
+        if film:
+            with replacing(path) as file:
+                file.write(film)
+            say(f"Video: {path}")
+    except (GymwireError, OSError) as error:
+        say(f"No video: {str(error).splitlines()[0]}", error=True)

@@ -1,0 +1,176 @@
+"""`gymwire train`: a new run, a resumed one, or a sweep."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+
+from ...envs.errors import GymwireError
+from ...envs.redaction import redact
+from ..config.job_config import JobConfig
+from ..config.overrides import expand_sweeps, parse, take
+from ..config.preflight import build_callbacks, preflight, users_code
+from ..connect import join_ray, open_pool
+from ..display import command_line, report_failure, say, show_table
+from ..runs.card import check_messages, enter_project
+from ..runs.folder import RunFolder, durable, new_path, refuse_existing
+from ..runs.storage import Mirror, is_url
+from ..watch import Watch
+from .arguments import Arguments, read_arguments
+
+# A checkpoint's contents would not mean the same under other values of these.
+FIXED_FOR_A_RUN = ("algo", "seed", "normalize", "env.id", "env.replicas", "env.wrappers", "env.max_episode_steps")
+
+
+def main(words: list[str]) -> int:
+    arguments = read_arguments(words)
+    resume = take(arguments.overrides, "resume").get("resume")
+    if resume is not None:
+        if arguments.multirun or arguments.show_config:
+            raise GymwireError("resume continues one run, and does not go with --multirun or --cfg.")
+        resume_run(str(resume), arguments.overrides)
+    elif arguments.show_config:
+        say("---\n".join(config.stored() for config in arguments.configs()))
+    elif arguments.multirun:
+        return sweep(arguments)
+    else:
+        start_run(*arguments.configs())
+    return 0
+
+
+def start_run(config: JobConfig) -> dict[str, Any]:
+    settings = config.settings
+    path = durable(settings.output) if settings.output else None
+    if settings.output and is_url(settings.output):
+        raise GymwireError("output must be a local folder. Give the URL as storage=, and the folder is mirrored there.")
+    if path:
+        refuse_existing(path)
+    algorithm, callbacks = preflight(settings), build_callbacks(settings)
+    mirror = Mirror(settings.storage) if settings.storage else None
+    if mirror:
+        mirror.claim()
+    folder = RunFolder(path or new_path(f"{settings.env.id.rpartition(':')[2]}_{algorithm.name}"))
+    with folder.locked():
+        refuse_existing(folder.shown)
+        return _train(config, algorithm, callbacks, folder, mirror, None)
+
+
+def resume_run(source: str, overrides: list[Override]) -> dict[str, Any]:
+    output = take(overrides, "output").get("output")
+    if is_url(source):
+        folder = RunFolder(durable(str(output)) if output else new_path("resumed"))
+        refuse_existing(folder.shown)
+    else:
+        folder = RunFolder(durable(source))
+        folder.about()
+        if output and durable(str(output)).resolve() != folder.path.resolve():
+            raise GymwireError(
+                "output cannot be changed on resume: the run continues in its own folder. Copy that first."
+            )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(folder.locked())
+        if is_url(source):
+            Mirror(source).download(folder.path)
+            overrides = [parse(f"storage={source}"), *overrides]
+        project, stored = folder.about()["project"], folder.config.read_text("utf-8")
+        config = JobConfig.from_stored(stored, overrides)
+        settings = config.settings
+        for key in config.changed:
+            if any(f"{key}.".startswith(f"{fixed}.") for fixed in FIXED_FOR_A_RUN):
+                raise GymwireError(
+                    f"{key} cannot be changed on resume: the checkpoint was trained under the stored value. Start a new run."
+                )
+        if not folder.checkpoints():
+            raise GymwireError(f"{folder.shown} has no complete checkpoint to resume from.")
+        checkpoint = folder.checkpoints()[-1]
+        if "steps" in config.changed and settings.steps < int(checkpoint.stem):
+            raise GymwireError(
+                f"steps={settings.steps} is less than the {int(checkpoint.stem):,} that the run has done."
+            )
+        mirror = Mirror(settings.storage) if settings.storage else None
+        if mirror and "storage" in config.changed and mirror.url != source:
+            mirror.claim()
+        with users_code("env.id"):
+            enter_project(settings.env, project, stack)
+
+        from ..runs import archives
+
+        check_messages(archives.read(checkpoint), settings.env)
+        say(f"Resuming {redact(source)} from {int(checkpoint.stem):,} steps")
+        return _train(config, preflight(settings), build_callbacks(settings), folder, mirror, checkpoint)
+
+
+def sweep(arguments: Arguments) -> int:
+    """Every run is validated before the first starts, and one that fails does not stop the others."""
+    configs = arguments.configs()
+    for config in configs:
+        preflight(config.settings)
+    swept = {override.key_or_group for override in arguments.overrides if override.is_sweep_override()}
+    labels = [
+        " ".join(str(each.input_line) for each in job if each.key_or_group in swept)
+        for job in expand_sweeps(arguments.overrides)
+    ]
+    outputs = [config.settings.output for config in configs]
+    if all(outputs) and len(set(outputs)) == len(configs):
+        paths = [durable(str(output)) for output in outputs]
+    else:
+        root = durable(outputs[0]) if outputs[0] else new_path("sweep")
+        refuse_existing(root)
+        paths = [root / str(number) for number in range(len(configs))]
+
+    rows, failures = [], 0
+    with contextlib.ExitStack() as stack:
+        for number, (config, label, path) in enumerate(zip(configs, labels, paths, strict=True)):
+            say(f"\nRun {number + 1} of {len(configs)}: {label}")
+            storage = config.settings.storage and f"{config.settings.storage.rstrip('/')}/{number}"
+            try:
+                join_ray(config.settings, stack)
+                summary = start_run(config.relocated(str(path), storage))
+            except Exception as error:
+                report_failure(error)
+                failures += 1
+                rows.append((label, "failed", "", path))
+            else:
+                reward = summary["eval_mean_reward"]
+                rows.append(
+                    (label, "-" if reward is None else f"{reward:,.2f}", f"{summary['steps_per_second']:,.0f}", path)
+                )
+    show_table(("overrides", "score", "steps/s", "run folder"), rows)
+    return 1 if failures else 0
+
+
+def _train(
+    config: JobConfig,
+    algorithm: Any,
+    callbacks: list[Any],
+    folder: RunFolder,
+    mirror: Mirror | None,
+    resumed: Path | None,
+) -> dict[str, Any]:
+    from ..job import Job
+    from ..runs.keeper import Keeper
+
+    with contextlib.ExitStack() as stack:
+        keeper, watch = (
+            stack.enter_context(contextlib.closing(Keeper(config, folder, mirror, resumed))),
+            Watch(folder.path),
+        )
+        # A resumed run must not play the first one's episodes again.
+        pool = open_pool(config.settings, watch, stack, entropy=(keeper.first_step,))
+        summary, score = Job(config.settings, algorithm, callbacks, pool, watch, keeper).run()
+
+    seconds = summary["seconds"]
+    shares = [f"{part} {value / seconds['total']:.0%}" for part, value in seconds.items() if part != "total" and value]
+    say(
+        f"Trained {summary['steps']:,} steps in {seconds['total']:,.1f} s ({summary['steps_per_second']:,.0f} steps/s): {', '.join(shares)}"
+    )
+    if summary["faults"]:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in summary["faults"].items())
+        places = ", ".join(f"{place} ({count:,})" for place, count in watch.by_place.most_common(3))
+        say(f"Faults: {kinds}. Most at {places}. faults.csv lists them.")
+    if score:
+        say("\n".join([f"Score: {score}", *score.caveats()]))
+    say(f"Run folder: {folder.shown}" + (f", mirrored to {redact(mirror.url)}" if mirror else ""))
+    say(f"Next: {command_line('evaluate', f'run={redact(mirror.url) if mirror else folder.shown}')}")
+    return summary

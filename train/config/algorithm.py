@@ -1,0 +1,192 @@
+"""The `algo` section, checked against the algorithm's own signature."""
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
+
+import gymnasium
+import numpy as np
+import stable_baselines3
+from gymnasium import spaces
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from ...envs.errors import GymwireError, brief, suggest
+from ...envs.imports import NotFound, instantiate, locate
+from .settings import plainly
+
+BUILT_IN = {name: getattr(stable_baselines3, name) for name in ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG")}
+
+_SET_ELSEWHERE = {
+    "seed": "Set seed.",
+    "device": "Set device.",
+    "env": "Set env.id.",
+    "tensorboard_log": "Events go to the run folder.",
+}
+# SB3 takes any number for these, and then hangs, fails far from the cause or learns nonsense.
+_RANGES = {
+    **dict.fromkeys(("n_steps", "batch_size", "n_epochs", "buffer_size", "train_freq", "policy_delay"), (1, math.inf)),
+    **dict.fromkeys(("gamma", "gae_lambda", "tau", "exploration_initial_eps", "exploration_final_eps"), (0, 1)),
+    **dict.fromkeys(("learning_rate", "clip_range", "learning_starts", "max_grad_norm"), (0, math.inf)),
+    "target_update_interval": (1, math.inf),
+}
+
+
+class Shell(gymnasium.Env):
+    """Only the spaces of an env, for building a model that will not step it."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def vectorised(self) -> VecEnv:
+        return DummyVecEnv([lambda: self])
+
+
+class Algorithm:
+    def __init__(self, section: dict[str, Any]) -> None:
+        self.section = section
+        try:
+            self.cls: Any = locate(str(section["_target_"]))
+        except NotFound as error:
+            raise GymwireError(f"algo: {error}") from None
+        if not (isinstance(self.cls, type) and issubclass(self.cls, BaseAlgorithm)):
+            raise GymwireError(f"algo: {section['_target_']} is not a Stable-Baselines3 algorithm.")
+        self.name = self.cls.__name__
+        self._given = {
+            key: value for key, value in section.items() if key not in ("_target_", "policy", "action_noise")
+        }
+        for key in section.keys() & _SET_ELSEWHERE.keys():
+            raise GymwireError(f"algo.{key} cannot be set. {_SET_ELSEWHERE[key]}")
+        _check_names(self.cls, section.keys() - {"_target_"}, "algo")
+        self._given = _checked(self.cls, self._given, "algo")
+
+    def arguments(self, env: VecEnv) -> dict[str, Any]:
+        """The constructor's arguments for an env, but for `env`, `seed` and `device`."""
+        arguments = {**copy.deepcopy(self._given), "policy": self._policy_class(env.observation_space)}
+        if policy_kwargs := arguments.get("policy_kwargs"):
+            _check_names(arguments["policy"], policy_kwargs, "algo.policy_kwargs")
+            arguments["policy_kwargs"] = _checked(arguments["policy"], policy_kwargs, "algo.policy_kwargs")
+        if noise := self.section.get("action_noise"):
+            arguments["action_noise"] = _action_noise(noise, env.action_space)
+        if issubclass(self.cls, OffPolicyAlgorithm):
+            # A row of n replicas is n transitions, and deserves n times the updates.
+            default = _parameters(self.cls).get("gradient_steps")
+            if default and default.default > 0:
+                arguments.setdefault("gradient_steps", default.default * env.num_envs)
+        return arguments
+
+    def check_fit(self, shell: Shell) -> None:
+        if not _accepts(self.cls, shell):
+            others = ", ".join(f"algo={name.lower()}" for name, cls in BUILT_IN.items() if _accepts(cls, shell))
+            raise GymwireError(f"{self.name} cannot output actions in {shell.action_space}. These can: {others}.")
+        env = shell.vectorised()
+        with warnings.catch_warnings(action="ignore"):
+            self.construct(self.cls, env=env, _init_setup_model=False, **self.arguments(env))
+
+    def construct(self, cls: Callable[..., BaseAlgorithm], **arguments: Any) -> Any:
+        try:
+            return cls(**arguments)
+        except (AssertionError, ValueError, NotImplementedError, MemoryError) as error:
+            raise GymwireError(f"{self.name} refuses these algo settings: {error}") from None
+
+    def _policy_class(self, observed: spaces.Space) -> Any:
+        aliases = self.cls.policy_aliases
+        named = self.section.get("policy")
+        if named is None:
+            family = "MultiInput" if isinstance(observed, spaces.Dict) else "Cnn" if is_image_space(observed) else "Mlp"
+            named = next((alias for alias in aliases if alias.startswith(family)), f"{family}Policy")
+        if named in aliases:
+            if isinstance(observed, spaces.Dict) != named.startswith("MultiInput"):
+                raise GymwireError(
+                    f"algo.policy={named} cannot take {observed}. Leave it out, and the right one is used."
+                )
+            return aliases[named]
+        if not any(mark in str(named) for mark in ".:"):
+            raise GymwireError(f"{self.name} has no algo.policy={named}. {suggest(named, aliases)}")
+        return locate(named)
+
+
+def _accepts(cls: Any, shell: Shell) -> bool:
+    try:
+        cls(object, shell.vectorised(), _init_setup_model=False)
+    except AssertionError as error:
+        return "action spaces" not in str(error)
+    except TypeError:
+        pass  # It needs other arguments, and will say so when it gets the user's.
+    return True
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The named parameters of a constructor, and of those that it hands its `**kwargs` to."""
+    found: dict[str, inspect.Parameter] = {}
+    for ancestor in cls.__mro__[:-1]:
+        if "__init__" in vars(ancestor):
+            parameters = list(inspect.signature(ancestor.__init__).parameters.values())[1:]
+            found = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                break
+    return found
+
+
+def _check_names(cls: type, names: Collection[str], prefix: str) -> None:
+    known = [name for name in _parameters(cls) if not name.startswith("_")]
+    for name in names:
+        if name not in known:
+            advice = suggest(name, known).replace("Did you mean ", f"Did you mean {prefix}.")
+            raise GymwireError(f"{cls.__name__} has no {prefix}.{name}. {advice}")
+
+
+def _checked(cls: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
+    checked = {}
+    for name, written in given.items():
+        annotation = _parameters(cls)[name].annotation
+        try:
+            value = _revive(name, written)
+            if annotation is not inspect.Parameter.empty and not isinstance(annotation, str):
+                adapter = TypeAdapter(Annotated[annotation, Field()], config=ConfigDict(arbitrary_types_allowed=True))
+                value = adapter.validate_python(value)
+        except NotFound as error:
+            raise GymwireError(f"{prefix}.{name}: {error}") from None
+        except ValueError as error:
+            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+            raise GymwireError(f"{prefix}.{name} cannot be {brief(written)}: {plainly(reason)}") from None
+        low, high = _RANGES.get(name, (-math.inf, math.inf))
+        if isinstance(value, int | float) and not low <= value <= high:
+            limit = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise GymwireError(f"{prefix}.{name} cannot be {value}: it should be {limit}.")
+        checked[name] = value
+    return checked
+
+
+def _revive(name: str, value: Any) -> Any:
+    """YAML's stand-ins for objects: `lin_3e-4`, a class by its import path, and `_target_`."""
+    if isinstance(value, str) and value.startswith("lin_"):
+        return LinearSchedule(float(value.removeprefix("lin_")), 0.0, 1.0)
+    if isinstance(value, str) and name.endswith(("_class", "_fn")):
+        return locate(
+            value if "." in value or ":" in value else f"torch.{'optim' if 'optim' in name else 'nn'}.{value}"
+        )
+    if isinstance(value, dict) and not value.keys() & {"_target_", "_object_"}:
+        return {key: _revive(str(key), item) for key, item in value.items()}
+    return instantiate(value)
+
+
+def _action_noise(written: Any, space: spaces.Space) -> Any:
+    """`mean` (0 by default) and `sigma` may be single numbers."""
+    example = "{_target_: stable_baselines3.common.noise.NormalActionNoise, sigma: 0.1}"
+    if not (isinstance(written, dict) and "_target_" in written):
+        raise GymwireError(f"Write algo.action_noise as {example}.")
+    arguments = {"mean": 0.0, **written} if "sigma" in written else dict(written)
+    for name in arguments.keys() & {"mean", "sigma", "initial_noise"}:
+        try:
+            arguments[name] = np.full(space.shape or (), np.array(arguments[name], float))
+        except ValueError:
+            raise GymwireError(f"algo.action_noise.{name} must be one number, or one for each in {space}.") from None
+    return instantiate(arguments)

@@ -1,0 +1,81 @@
+"""Command-line overrides, in Hydra's grammar."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ...envs.errors import GymwireError
+
+_KEY = re.compile(r"[+~]{0,2}[\w.@/$-]+", re.ASCII)
+
+
+def parse(argument: str) -> Override:
+    """Text that Hydra would want quoted, such as Chinese or a URL with a query, is taken as it is."""
+    key, equals, value = argument.partition("=")
+    if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
+        raise GymwireError(f"Cannot read the argument {key!r}. Write each one as key=value, or see --help.")
+    attempts = [argument]
+    if not value.startswith(("[", "{", "'", '"')):
+        attempts.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
+    for attempt in attempts:
+        try:
+            return OverridesParser.create().parse_overrides([attempt])[0]
+        except HydraException:
+            pass
+    # The value is not repeated, since it may be a secret.
+    raise GymwireError(f"Cannot read the value of {key}. Check its brackets, and quote the text in it, as in ['a=b'].")
+
+
+def expand_sweeps(overrides: Sequence[Override]) -> list[list[Override]]:
+    """One list of overrides for each combination of the swept values."""
+
+    def options(override: Override) -> list[Override]:
+        if not override.is_sweep_override():
+            return [override]
+        if not (override.is_choice_sweep() or override.is_range_sweep()):
+            raise GymwireError(f"{override.key_or_group} can be swept as a,b,c or range(1,4), and in no other way.")
+        return [parse(f"{override.get_key_element()}={value}") for value in override.sweep_string_iterator()]
+
+    return [list(combination) for combination in itertools.product(*map(options, overrides))]
+
+
+def take(overrides: list[Override], *keys: str) -> dict[str, object]:
+    """Remove the overrides that are a command's own options, and return their values."""
+    taken = [override for override in overrides if override.key_or_group in keys]
+    overrides[:] = [override for override in overrides if override.key_or_group not in keys]
+    return {override.key_or_group: value_of(override) for override in taken}
+
+
+def value_of(override: Override) -> object:
+    if override.is_sweep_override():
+        key = override.key_or_group
+        raise GymwireError(
+            f"{key} has several values. Add --multirun to try each, or write {key}=[a,b] or {key}=\"'a,b'\"."
+        )
+    return override.value()
+
+
+def apply(config: DictConfig, overrides: Sequence[Override]) -> None:
+    """Set the values, with or without Hydra's `+`. Unknown keys are left for the settings to refuse."""
+    for override in overrides:
+        key = override.key_or_group
+        try:
+            if override.is_delete():
+                parent, _, name = key.rpartition(".")
+                del (OmegaConf.select(config, parent) if parent else config)[name]
+            else:
+                value = value_of(override)
+                merge = isinstance(value, dict) and OmegaConf.is_dict(_raw(config, key))
+                OmegaConf.update(config, key, value, merge=merge, force_add=True)
+        except (OmegaConfBaseException, TypeError, ValueError) as error:
+            raise GymwireError(f"Cannot change {key}: {str(error).splitlines()[0]}.") from None
+
+
+def _raw(config: DictConfig, key: str) -> object:
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)

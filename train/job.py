@@ -1,0 +1,173 @@
+"""One training job, from started workers to a saved and scored policy."""
+
+import contextlib
+import gc
+import math
+import time
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from ..envs.errors import ConnectionFault, GymwireError
+from ..workers.heads import Publisher
+from ..workers.pool import Pool
+from ..workers.rollouts import Episode
+from ..workers.vec_env import PoolVecEnv
+from .config.algorithm import Algorithm, Shell
+from .config.settings import Settings
+from .display import ProgressDisplay, say
+from .learners.build import build_model, set_threads, why_lock_step
+from .learners.feed import Fed, Feed
+from .learners.tracing import Traced
+from .runs.keeper import Keeper
+from .scoring import Score, score
+from .watch import Stopped, Watch
+
+FRAMES_WITHOUT_REWARD = 1000
+
+
+class Job(BaseCallback):
+    """As a callback, it gets control between an update and the next rollout: the one point where all state agrees."""
+
+    model: Any
+
+    def __init__(
+        self, settings: Settings, algorithm: Algorithm, callbacks: list[Any], pool: Pool, watch: Watch, keeper: Keeper
+    ) -> None:
+        super().__init__()
+        self.settings, self.pool, self.watch, self.keeper = settings, pool, watch, keeper
+        self._callbacks = callbacks
+        algorithm.check_fit(Shell(pool.observation_space, pool.action_space))
+        env = PoolVecEnv(pool)
+        self._lock_step = why_lock_step(algorithm, algorithm.arguments(env))
+        if self._lock_step and settings.eval.episodes and settings.eval.every and settings.borrows():
+            raise GymwireError(
+                f"eval.every cannot borrow the connections of a lock-step run ({self._lock_step}). Set eval.every=0 or eval.borrow=false."
+            )
+        self.model = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
+        pool.begin()
+        keeper.attach(self.model, pool, watch)
+        self.seconds = keeper.seconds
+        self.publisher = Publisher(self.model, len(pool.shards[0]), built_in=not self._lock_step)
+        if isinstance(self.model, Fed):
+            self.model.feed = Feed(self.model, pool, self.publisher, keeper.logs.episode, bool(callbacks), self.seconds)
+            # The workers hold the episodes, so SB3 has nothing to reset.
+            self.model._last_obs = np.zeros(0)
+            pool.install(self.publisher.plan, self.model.action_noise)
+        else:
+            env.seed(settings.seed + self.model.num_timesteps)
+            if settings.eval.episodes:
+                pool.install(self.publisher.plan)
+        self._why_untraced = "traced=false" if not settings.traced else "the algorithm has no traced update"
+        if settings.traced and isinstance(self.model, Traced):
+            self._why_untraced = self.model.start_tracing()
+        self._threads = set_threads(self.model)
+        self._first_step = self.model.num_timesteps
+        self._updating_since: float | None = None
+
+    def run(self) -> tuple[dict[str, Any], Score | None]:
+        """Whatever ends the training, a checkpoint is written first."""
+        model, keeper, total = self.model, self.keeper, self.settings.steps
+        self._introduce()
+        keeper.checkpoint()
+        gc.freeze()
+        try:
+            with (
+                contextlib.closing(ProgressDisplay(model.num_timesteps, total)) as self._display,
+                keeper.timing("total"),
+            ):
+                if model.num_timesteps < total:
+                    model.learn(total - model.num_timesteps, [self, *self._callbacks], reset_num_timesteps=False)
+                self._end_update()
+                self._show_progress()
+        except (Exception, Stopped) as error:
+            keeper.rescue(self._path())
+            if isinstance(error, ConnectionFault):
+                raise GymwireError(f"{error}. A lock-step run cannot leave out a step, so it stops here.") from None
+            raise
+        finally:
+            gc.unfreeze()
+        model.dump_logs()
+        keeper.checkpoint()
+        final = self._evaluate(borrow=True) if self.settings.eval.episodes else None
+        return keeper.finish(final, self._path()), final
+
+    def _on_rollout_start(self) -> None:
+        self._end_update()
+        self.watch.check()
+        steps, every = self.model.num_timesteps, self.settings.eval.every
+        if every and self.settings.eval.episodes and steps // every > self.keeper.evaluated_at // every:
+            say(f"Evaluation at {steps:,} steps: {self._evaluate(self.settings.borrows())}")
+        if self.keeper.checkpoint_is_due():
+            self.keeper.checkpoint()
+        if steps > self._first_step and self._display.is_due():
+            self._show_progress()
+
+    def _on_step(self) -> bool:
+        if self._lock_step:
+            for replica in np.flatnonzero(self.locals["dones"]).tolist():
+                entry = self.locals["infos"][replica]["episode"]
+                self.keeper.logs.episode(
+                    self.num_timesteps, Episode(0, replica, float(entry["r"]), int(entry["l"]), None)
+                )
+        return True
+
+    def _on_rollout_end(self) -> None:
+        if not self.watch.has_reward and self.model.num_timesteps - self._first_step >= FRAMES_WITHOUT_REWARD:
+            raise GymwireError(
+                f'None of the first {FRAMES_WITHOUT_REWARD:,} frames had a "reward", so there is nothing to learn from. '
+                "Send one in each frame, even if it is 0, or define reward(self, observe, action) on the Env."
+            )
+        self._updating_since = time.perf_counter()
+
+    def _end_update(self) -> None:
+        if self._updating_since:
+            self.seconds["updates"] += time.perf_counter() - self._updating_since
+            self._updating_since = None
+            losses = [value for key, value in self.logger.name_to_value.items() if key.endswith("loss")]
+            if not all(map(math.isfinite, losses)):
+                raise GymwireError(
+                    "Training diverged: a loss is NaN or infinite. Lower algo.learning_rate, or set normalize=true."
+                )
+
+    def _evaluate(self, borrow: bool) -> Score:
+        with self.keeper.timing("evaluation"):
+            result = score(self.pool, self.publisher.weights(), self.settings, borrow)
+            self.keeper.note_score(result)
+        return result
+
+    def _show_progress(self) -> None:
+        rewards = [entry["r"] for entry in self.model.ep_info_buffer or ()]
+        self._display.show(self.model.num_timesteps, float(np.mean(rewards)) if rewards else None, self.watch.by_kind)
+        self.keeper.logs.flush()
+
+    def _path(self) -> dict[str, str]:
+        """How the steps and the updates are computed."""
+        obstacle = getattr(self.model, "tracer", None) and self.model.tracer.obstacle
+        updates = (
+            f"SB3's own ({self._why_untraced})"
+            if self._why_untraced
+            else f"torch (not traceable: {obstacle})"
+            if obstacle
+            else "traced"
+        )
+        return {
+            "acting": f"lock-step ({self._lock_step})" if self._lock_step else self.publisher.path,
+            "updates": updates,
+        }
+
+    def _introduce(self) -> None:
+        model, pool, path = self.model, self.pool, self._path()
+        name = self.settings.algo["_target_"].replace(":", ".").rpartition(".")[2]
+        say(f"Training {name} ({model.policy_class.__name__}) on {self.settings.env.id}, in {self.keeper.folder.shown}")
+        for number, (shard, place) in enumerate(zip(pool.shards, pool.places, strict=True)):
+            say(f"  worker {number}: {len(shard)} replica{'s' * (len(shard) > 1)} on {place}")
+        threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
+        say(f"  acting: {path['acting']}; updates: {path['updates']}, on {model.device} with {threads}")
+        if isinstance(model, OffPolicyAlgorithm):
+            frequency, unit = model.train_freq  # pyright: ignore[reportGeneralTypeIssues]
+            ratio = 1 if model.gradient_steps < 0 else model.gradient_steps / (frequency * model.n_envs)
+            per = "transition" if model.gradient_steps < 0 or unit.value == "step" else "episode"
+            say(f"  {ratio:g} updates per {per} (algo.gradient_steps={model.gradient_steps})")

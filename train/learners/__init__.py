@@ -1,0 +1,1 @@
+"""SB3's algorithms, fed by the workers' fragments."""

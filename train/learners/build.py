@@ -1,0 +1,78 @@
+"""Choosing the learner class, its device and its threads."""
+
+import os
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from threadpoolctl import threadpool_limits
+
+from ...workers.batches import by_key
+from ..config.algorithm import Algorithm
+from .ppo import A2CLearner, PPOLearner
+from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
+
+LEARNERS = {PPO: PPOLearner, A2C: A2CLearner, DQN: DQNLearner, SAC: SACLearner, TD3: TD3Learner, DDPG: DDPGLearner}
+
+# In parameters times minibatch size: the work per update from which more threads pay, and from which a GPU does.
+THREADS_PAY = 2e7
+GPU_PAYS = 3e8
+MAX_THREADS = 8
+
+
+def why_lock_step(algorithm: Algorithm, arguments: dict[str, Any]) -> str | None:
+    """Why the algorithm must step a VecEnv itself and cannot take fragments, if that is so."""
+    if algorithm.cls not in LEARNERS:
+        return f"{algorithm.name} collects in its own way"
+    if arguments.get("replay_buffer_class"):
+        return "it has its own replay_buffer_class"
+    if not (arguments.get("replay_buffer_kwargs") or {}).get("handle_timeout_termination", True):
+        return "without handle_timeout_termination, a cut episode would look terminated"
+    buffer_class = arguments.get("rollout_buffer_class") or RolloutBuffer
+    if buffer_class.add not in (RolloutBuffer.add, DictRolloutBuffer.add):
+        return "its rollout_buffer_class has its own add"
+    return None
+
+
+def build_model(
+    algorithm: Algorithm, env: VecEnv, normalize: bool, seed: int | None, device: str, **changes: Any
+) -> Any:
+    arguments = algorithm.arguments(env) | changes
+    if normalize:
+        # Pixels are scaled by the policy, and choices have no scale.
+        parts = by_key(
+            env.observation_space.spaces if isinstance(env.observation_space, spaces.Dict) else env.observation_space
+        )
+        keys = [key for key, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part)]
+        env = VecNormalize(env, norm_obs=bool(keys), norm_obs_keys=keys if any(keys) else None)
+    cls = algorithm.cls if why_lock_step(algorithm, arguments) else LEARNERS[algorithm.cls]
+    # Seeded weights must not depend on how many threads were in use before.
+    torch.set_num_threads(1)
+    model = algorithm.construct(cls, env=env, seed=seed, device="cpu" if device == "auto" else device, **arguments)
+    if device == "auto" and work_per_update(model) >= GPU_PAYS and torch.cuda.is_available():
+        model = algorithm.construct(cls, env=env, seed=seed, device="cuda", **arguments)
+    if isinstance(env, VecNormalize):
+        env.gamma = model.gamma
+    return model
+
+
+def work_per_update(model: BaseAlgorithm) -> float:
+    """Roughly, multiplications per forward pass of a minibatch. A convolution uses each weight many times."""
+    batch = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * model.n_envs
+    weights = sum(parameter.numel() * (100 if parameter.dim() > 2 else 1) for parameter in model.policy.parameters())
+    return batch * weights
+
+
+def set_threads(model: BaseAlgorithm) -> int:
+    """The workers are idle during an update, so a large one may have their cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, MAX_THREADS) if work_per_update(model) >= THREADS_PAY else 1
+    traced = bool(getattr(model, "tracer", None))
+    threadpool_limits(threads if traced else 1, "blas")
+    torch.set_num_threads(1 if traced else threads)
+    return threads

@@ -1,0 +1,1 @@
+"""What a run keeps: its folder, logs, policies and checkpoints."""

@@ -1,0 +1,81 @@
+"""The card in each saved policy: what it was trained on, and whether an env is still that one."""
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from ...envs.errors import GymwireError
+from ...envs.imports import NotFound
+from ...envs.recipe import EnvRecipe
+from ...envs.spaces.fitting import Fitted
+from ...envs.spaces.schema import schema_of
+from ...envs.spaces.storage import dump_space, load_space
+from ...workers.pool import Pool
+from ..config.settings import Settings
+
+
+def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
+    def spaces(env: Any) -> list[dict[str, Any]]:
+        env = env.env if isinstance(env, Fitted) else env
+        return [dump_space(env.observation_space), dump_space(env.action_space)]
+
+    return pool.call("apply", spaces, own={0: ([0],)})[0][0]
+
+
+def write_card(settings: Settings, pool: Pool) -> dict[str, Any]:
+    typed = settings.env.typed_class()
+    return {
+        "algo": settings.algo,
+        "normalize": settings.normalize,
+        "env": settings.env.model_dump(include={"id", "wrappers", "max_episode_steps"}),
+        "project": os.getcwd(),
+        "messages": typed and schema_of(typed).fields(),
+        "spaces": unfitted_spaces(pool),
+    }
+
+
+def enter_project(recipe: EnvRecipe, project: str, stack: contextlib.ExitStack) -> None:
+    """If the env's module is not to be found from here, work from where the run was started."""
+    try:
+        recipe.source()
+    except NotFound:
+        if not Path(project).is_dir():
+            raise
+        stack.enter_context(contextlib.chdir(project))
+        recipe.source()
+
+
+def check_messages(card: dict[str, Any], recipe: EnvRecipe) -> None:
+    typed = recipe.typed_class()
+    if not (typed and card["messages"]):
+        return
+    schema = schema_of(typed)
+    names = [model.model.__name__ for model in (*schema.observes.values(), *schema.actions.values())]
+    for old, new, name in itertools.zip_longest(card["messages"].items(), schema.fields().items(), names):
+        change = _first_change(old, new, "") if not old or not new or old[0] != new[0] else None
+        for pair in itertools.zip_longest(old[1].items(), new[1].items()) if not change else ():
+            change = change or _first_change(*pair, name)
+        if change:
+            raise GymwireError(
+                f"The messages have changed since this policy was trained: {change}. Restore them, or train again."
+            )
+
+
+def _first_change(old: Any, new: Any, owner: str) -> str | None:
+    if old == new:
+        return None
+    if not (old and new):
+        return f"{owner}{new[0]} is new" if new else f"{owner}{old[0]} is gone"
+    if old[0] != new[0]:
+        return f"{owner}{new[0]} stands where {owner}{old[0]} was"
+    return f"{owner}{old[0]} was `{old[1]}` and is now `{new[1]}`"
+
+
+def check_spaces(card: dict[str, Any], pool: Pool) -> None:
+    for name, old, new in zip(("observation", "action"), card["spaces"], unfitted_spaces(pool), strict=True):
+        if old != new:
+            raise GymwireError(
+                f"The env's {name} space is {load_space(new)}, but the policy was trained on {load_space(old)}."
+            )

@@ -1,0 +1,39 @@
+"""Finding a saved policy, in a folder or at a URL."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+from ...envs.errors import GymwireError, suggest
+from .folder import MODEL, RunFolder, durable
+from .storage import Mirror, is_url
+
+
+def policy_file(run: str, which: str, stack: contextlib.ExitStack) -> tuple[RunFolder, Path]:
+    """`which` is last, best, or a checkpoint's step count or path. `run` may also lead straight to a policy.
+
+    Of a run at a URL only what is needed is fetched, and it lasts as long as the stack.
+    """
+    if not is_url(run):
+        path = durable(run).absolute()
+        direct = path / MODEL if path.is_dir() else path
+        if direct.is_file():
+            return RunFolder(direct.parents[1]), direct
+    stem = Path(which).stem
+    name = {"last": f"policy/{MODEL}", "best": f"best/{MODEL}"}.get(which, f"checkpoints/{stem.zfill(12)}.zip")
+    if is_url(run):
+        mirror, folder = Mirror(run), RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        mirror.download(folder.path, {"run.json", "config.yaml", name}.__contains__)
+        names = mirror.names()
+    else:
+        folder = RunFolder(durable(run))
+        folder.about()
+        names = [file.relative_to(folder.path).as_posix() for file in folder.path.glob("*/[!.]*.zip")]
+    if name not in names:
+        choices = [
+            {"policy": "last", "best": "best"}.get(Path(each).parent.name) or Path(each).stem.lstrip("0") or "0"
+            for each in sorted(names)
+            if each.endswith(".zip")
+        ]
+        raise GymwireError(f"The run has no policy={which}. {suggest(which, choices)}")
+    return folder, folder.path / name
