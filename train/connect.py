@@ -20,9 +20,8 @@ def join_ray(settings: Settings, stack: contextlib.ExitStack) -> None:
     preload = threading.Thread(target=importlib.import_module, args=["torch._dynamo"], daemon=True)
     if "torch" in sys.modules:
         preload.start()
-    with contextlib.ExitStack() as staging:
-        ships = settings.ray.address and not inside_ray_job()
-        folder = str(staging.enter_context(shipment(settings))) if ships else None
+    ships = settings.ray.address and not inside_ray_job()
+    with shipment(settings) if ships else contextlib.nullcontext() as folder:
         stack.enter_context(ray_session(settings.ray.address, folder))
     if preload.ident:
         preload.join()

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -17,85 +18,95 @@ from ..envs.errors import GymwireError
 from .config.job_config import leaves
 from .config.settings import Settings
 
-# Ray's own limit.
+# Just under Ray's own limit.
 MAX_BYTES = 500 * 2**20
 _IGNORE_FILES = (".gitignore", ".rayignore")
-_NEVER = {".git", "__pycache__", ".env", *_IGNORE_FILES}
-_OURS = Path(__file__).parents[1]
-_PACKAGES = ("conf", "envs", "workers", "train")
+# Virtual environments, conda environments and run folders.
+_BULKY = ("pyvenv.cfg", "conda-meta", "run.json")
+_OURS = {f"gymwire/{name}": Path(__file__).parents[1] / name for name in ("conf", "envs", "workers", "train")}
 
 
 @contextlib.contextmanager
-def shipment(settings: Settings | None) -> Iterator[Path]:
-    """A temporary copy of the current folder, less what git ignores. Call it after the settings' modules are loaded."""
-    project = Path.cwd()
-    files, size = set(), 0
-    for file in _kept_files(project, []):
-        files.add(file)
-        size += file.stat().st_size
-        if size > MAX_BYTES:
+def shipment(*runs: Settings) -> Iterator[Path]:
+    """A temporary copy of the current folder, less what is ignored. Call it once the runs' modules are loaded."""
+    project, needed = Path.cwd(), _needed_files(runs)
+    files, size = [], 0
+    for path, is_kept in _walk(project, {}):
+        if is_kept:
+            files.append(path)
+            size += path.stat().st_size
+            if size > MAX_BYTES:
+                raise GymwireError(
+                    f"{project} holds over {MAX_BYTES >> 20} MiB, too much to send. List large files in .rayignore."
+                )
+        elif missing := [file for file in needed if file.is_relative_to(path)]:
             raise GymwireError(
-                f"{project} holds over {MAX_BYTES >> 20} MiB, too much to send. List large files in .rayignore."
+                f"The job needs {min(missing).relative_to(project)}, which is ignored and would not reach the cluster. "
+                f"Take it out of .gitignore, or add the line !/{path.relative_to(project)} to .rayignore."
             )
-    for needed in sorted(_needed_files(project, settings) - files):
-        raise GymwireError(
-            f"The job needs {needed.relative_to(project)}, but .gitignore or .rayignore keeps it from being sent to the "
-            f"cluster. Stop ignoring it, or add the line !{needed.relative_to(project)} to .rayignore."
-        )
     with tempfile.TemporaryDirectory(prefix="gymwire-shipment-") as folder:
         for file in files:
-            target = Path(folder, file.relative_to(project))
+            target = folder / file.relative_to(project)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, target)
-        for package in _PACKAGES:
-            ignore = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(_OURS / package, Path(folder, "gymwire", package), ignore=ignore, dirs_exist_ok=True)
+        packages = _OURS if Path(folder, "sdk").exists() else {**_OURS, "sdk": str(resources.files("sdk"))}
+        for name, source in packages.items():
+            shutil.copytree(
+                source, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+            )
         # As a regular package it hides any Gymwire that a node has installed.
         Path(folder, "gymwire", "__init__.py").touch()
-        if not Path(folder, "sdk").exists():
-            import sdk  # pyright: ignore[reportMissingImports]
-
-            shutil.copytree(Path(sdk.__path__[0]), Path(folder, "sdk"), ignore=shutil.ignore_patterns("__pycache__"))
         yield Path(folder)
 
 
-def _kept_files(folder: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> Iterator[Path]:
-    found = [folder / name for name in _IGNORE_FILES if (folder / name).is_file()]
-    rules = [*rules, *((folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines())) for file in found)]
+def _walk(folder: Path, rules: dict[Path, GitIgnoreSpec]) -> Iterator[tuple[Path, bool]]:
+    """Each file that is kept, and each file or whole folder that is not."""
+    found = filter(Path.is_file, (folder / name for name in _IGNORE_FILES))
+    rules = rules | {file: GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines()) for file in found}
     for entry in sorted(folder.iterdir()):
-        slash = "/" if entry.is_dir() else ""
-        verdicts = [spec.check_file(entry.relative_to(base).as_posix() + slash).include for base, spec in rules]
-        if entry.name in _NEVER or next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
+        # Ray would apply the ignore files again, in its own way.
+        if entry.name in (".git", "__pycache__", *_IGNORE_FILES):
             continue
-        if entry.is_file():
-            yield entry
-        elif slash and not any((entry / mark).exists() for mark in ("pyvenv.cfg", "conda-meta", "run.json")):
-            is_loop = entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())
-            yield from () if is_loop else _kept_files(entry, rules)
+        if _is_ignored(entry, rules):
+            yield entry, False
+        elif entry.is_file():
+            yield entry, True
+        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
+            yield from _walk(entry, rules)
 
 
-def _needed_files(project: Path, settings: Settings | None) -> set[Path]:
-    """The project's modules that are loaded, its configs, and any file in it that the settings name."""
-    installed = [Path(sysconfig.get_path(name)) for name in ("purelib", "platlib", "stdlib", "scripts")]
-    installed += [_OURS / package for package in _PACKAGES]
-    candidates = [vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)]
-    candidates = [file for file in candidates if isinstance(file, str) and os.path.isabs(file)]
-    candidates += project.glob("conf/**/*.yaml")
-    for key, value in leaves(settings.model_dump(include={"env", "algo", "callbacks"})) if settings else ():
-        if isinstance(value, str):
-            words = [value]
-            with contextlib.suppress(ValueError):
-                words += shlex.split(value)
-            named = [
-                part
-                for word in words
-                for part in (word, word.rpartition(":")[0], word.partition("=")[2])
-                if os.path.isfile(part)
-            ]
-            if key == "env.id" and named and (os.path.isabs(named[0]) or named[0].startswith("..")):
-                raise GymwireError(
-                    f"env.id={value} will not be found on the cluster. Run from a folder that holds it, and give a relative path."
-                )
-            candidates += [project / name for name in named if not os.path.isabs(name)]
-    files = {Path(os.path.normpath(file)) for file in candidates}
-    return {file for file in files if file.is_relative_to(project) and not any(map(file.is_relative_to, installed))}
+def _is_ignored(entry: Path, rules: dict[Path, GitIgnoreSpec]) -> bool:
+    """A .rayignore wins over a .gitignore, a deeper file over a higher one, and any rule over the default."""
+    for file in sorted(rules, key=lambda file: (file.name, len(file.parts)), reverse=True):
+        verdict = rules[file].check_file(entry.relative_to(file.parent).as_posix() + "/" * entry.is_dir()).include
+        if verdict is not None:
+            return verdict
+    return entry.name == ".env" or any(os.path.exists(entry / mark) for mark in _BULKY)
+
+
+def _needed_files(runs: tuple[Settings, ...]) -> set[Path]:
+    """The user's modules that are loaded, their configs, and any file that the settings name."""
+    modules = [vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)]
+    found = [file for file in modules if isinstance(file, str) and os.path.isabs(file)]
+    found += map(str, Path("conf").glob("**/*.yaml"))
+    for settings in runs:
+        source = settings.env.id.rpartition(":")[0]
+        if source.endswith(".py") and source.startswith(("/", "~", "..")):
+            raise GymwireError(
+                f"env.id={settings.env.id} will not be found on the cluster. "
+                "Run from a folder that holds it, and give a relative path."
+            )
+        for _, value in leaves(settings.model_dump(include={"env", "algo", "callbacks"})):
+            found += _files_named(str(value))
+    installed = [*_OURS.values(), *map(sysconfig.get_path, ("purelib", "platlib", "stdlib", "scripts"))]
+    files = {Path(os.path.abspath(file)) for file in found}
+    return {file for file in files if not any(map(file.is_relative_to, installed))}
+
+
+def _files_named(text: str) -> list[str]:
+    """As in `map.json`, `file.py:Class` or `./simulator --level=map.json`. An absolute path is one on the nodes."""
+    words = [text]
+    with contextlib.suppress(ValueError):
+        words += shlex.split(text)
+    parts = [part for word in words for part in (word, word.rpartition(":")[0], word.partition("=")[2])]
+    return [part for part in parts if os.path.isfile(part) and not os.path.isabs(part)]

@@ -46,7 +46,7 @@ def inside_ray_job() -> bool:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, working_dir: str | None = None) -> Iterator[None]:
+def ray_session(address: str | None = None, working_dir: Path | None = None) -> Iterator[None]:
     """Nested uses share one connection. One that the program made itself is used and left open."""
     global _users
     _users += 1
@@ -76,7 +76,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _attached(address: str, working_dir: str | None) -> Iterator[None]:
+def _attached(address: str, working_dir: Path | None) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     if port.isdigit() and "://" not in host:
         # Ray itself would retry for many minutes.
@@ -84,11 +84,17 @@ def _attached(address: str, working_dir: str | None) -> Iterator[None]:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except OSError as error:
             raise GymwireError(f"No Ray cluster answers at ray.address={address}: {error}.") from None
+        # Ray itself would wait a minute for one, and then not say what is missing.
+        if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+            raise GymwireError(
+                f"ray.address={address} needs this machine to be one of the cluster's nodes. Join it with "
+                f"`ray start --address={address}`, or use `gymwire submit address=http://{host}:8265`."
+            )
     with _environment(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"):
         import ray
 
         try:
-            runtime_env = {"working_dir": working_dir} if working_dir else None
+            runtime_env = {"working_dir": str(working_dir)} if working_dir else None
             ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
         except ConnectionError as error:
             raise GymwireError(f"Cannot join the Ray cluster at {address}: {error}") from None
@@ -127,7 +133,7 @@ def _private() -> Iterator[None]:
     ):
         import ray
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
 
         # The program may have imported Ray, and so read these settings, before they were made.
         was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False

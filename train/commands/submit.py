@@ -1,12 +1,14 @@
 """`gymwire submit`: the same overrides, as a job on a Ray cluster."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
 import shlex
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
@@ -20,6 +22,7 @@ from ..shipping import shipment
 from .arguments import read_arguments
 
 ARGUMENTS_FILE = "gymwire-arguments.json"
+FROM_FILE = f"--arguments-file {ARGUMENTS_FILE}"
 REQUEST_S = 120
 # Ray's default of 3 s between SIGTERM and SIGKILL is too short to write a large checkpoint.
 STOP_S = 120
@@ -35,21 +38,21 @@ def main(words: list[str]) -> int:
     options = validate(Options, take([parse(word) for word in own], *Options.model_fields))
     words = [word for word in words if word not in own]
 
-    arguments, settings = read_arguments(words), None
+    arguments = read_arguments(words)
     # A resumed run's config is with the run, which may be only where the cluster can see it.
-    if not take(arguments.overrides, "resume"):
-        for config in arguments.configs(lenient=True):
-            settings = config.settings
-            preflight(settings, here=False)
-            build_callbacks(settings)
+    runs = [] if take(arguments.overrides, "resume") else [each.settings for each in arguments.configs(lenient=True)]
+    for settings in runs:
+        preflight(settings, here=False)
+        build_callbacks(settings)
 
-    with shipment(settings) as folder:
+    with shipment(*runs) as folder:
+        # In a file, the words pass no shell, and their secrets stay out of Ray's job listing.
         (folder / ARGUMENTS_FILE).write_text(json.dumps(words))
         client = _client(options.address)
-        # Nodes on this machine, or with the same layout, have this very interpreter. Others use their own.
-        python = f'"$(command -v {shlex.quote(sys.executable)} || echo python)"'
+        # `.venv/bin/ray start` does not put its environment on the PATH, so a head that has ours uses that.
+        ours = shlex.quote(sys.executable if sys.prefix != sys.base_prefix else "python")
         job = client.submit_job(
-            entrypoint=f"exec {python} -m gymwire.train.cli train --arguments-file {ARGUMENTS_FILE}",
+            entrypoint=f'exec "$(command -v {ours} || echo python)" -m gymwire.train.cli train {FROM_FILE}',
             runtime_env={"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_S)}},
         )
     at = f"--address {shlex.quote(options.address)}"
@@ -71,26 +74,37 @@ def _client(address: str) -> Any:
     from ray.exceptions import AuthenticationError
     from ray.job_submission import JobSubmissionClient
 
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise GymwireError(
+                f"The token for {address} is missing or wrong. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to the "
+                "cluster's token, or RAY_AUTH_MODE=disabled if it has none."
+            ) from None
+        except (OSError, RuntimeError, ValueError) as error:
+            raise GymwireError(f"No Ray dashboard answers at address={address}: {error}") from None
+
     class Client(JobSubmissionClient):
         def _do_request(self, *args: Any, **kwargs: Any) -> Any:
-            try:
+            """Ray's requests have no deadline."""
+            with explained():
                 return super()._do_request(*args, timeout=(10, REQUEST_S), **kwargs)
-            except AuthenticationError:
-                advice = "Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to the cluster's token."
-                raise GymwireError(f"{address} refused the request: the token is missing or wrong. {advice}") from None
-            except OSError as error:
-                raise GymwireError(f"No Ray dashboard answers at address={address} ({type(error).__name__}).") from None
 
-    logging.getLogger("ray").setLevel(logging.ERROR)
-    try:
+    for handler in logging.getLogger("ray").handlers:
+        handler.setLevel(logging.ERROR)
+    with explained():
         return Client(address)
-    except (RuntimeError, OSError, ValueError) as error:
-        raise GymwireError(f"address={address} does not answer as a Ray dashboard: {error}") from None
 
 
 async def _stream(client: Any, job: str) -> None:
-    async for text in client.tail_job_logs(job):
-        print(text, end="", flush=True)
+    from aiohttp import ClientError
+
+    # If the stream breaks, the job's status says whether anything was missed.
+    with contextlib.suppress(RuntimeError, ClientError):
+        async for text in client.tail_job_logs(job):
+            print(text, end="", flush=True)
 
 
 def _exit_status(client: Any, job: str) -> int:
@@ -106,4 +120,5 @@ def _exit_status(client: Any, job: str) -> int:
         return 0
     if info.driver_exit_code is None and info.message:
         say(info.message, error=True)
-    return info.driver_exit_code if 0 < (info.driver_exit_code or 0) < 256 else 1
+    # There is none for a job that was stopped or never started, and a negative one for a signal.
+    return max(info.driver_exit_code or 1, 1)

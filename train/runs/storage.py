@@ -1,9 +1,8 @@
 """A copy of the run folder at a URL, through fsspec."""
 
 import contextlib
-import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import fsspec
 
@@ -20,16 +19,13 @@ class Mirror:
     def __init__(self, url: str) -> None:
         self.url = url
         with self._errors("open"):
-            self._files, self._root = fsspec.url_to_fs(
-                url if is_url(url) else str(durable(url)), use_listings_cache=False
-            )
+            self._files, self._root = fsspec.url_to_fs(url if is_url(url) else str(durable(url)))
         self._root = self._root.rstrip("/")
         self._sent: dict[str, tuple[int, int]] = {}
 
     def names(self) -> list[str]:
-        with self._errors("read"):
-            found = [path.removeprefix(self._root).lstrip("/") for path in self._files.find(self._root)]
-        return [name for name in found if name and not any(part.startswith(".") for part in PurePosixPath(name).parts)]
+        """The whole files."""
+        return [name for name in self._listing() if "/." not in f"/{name}"]
 
     def claim(self) -> None:
         """Check, before training, that nothing would be overwritten and that writing works."""
@@ -41,7 +37,7 @@ class Mirror:
             self._files.rm_file(f"{self._root}/.probe")
 
     def upload(self, folder: Path) -> None:
-        """Each file appears whole or not at all. A checkpoint follows the logs it counts on, and only then do old ones go."""
+        """Each file appears whole or not at all. A checkpoint follows the logs it counts on, and old ones go last."""
         local = {file.relative_to(folder).as_posix(): file for file in folder.rglob("[!.]*") if file.is_file()}
         with self._errors("write to"):
             for name in sorted(local, key=lambda name: (name.startswith("checkpoints/"), name)):
@@ -52,8 +48,9 @@ class Mirror:
                     self._files.put_file(str(local[name]), f"{parent}/.{file_name}.partial")
                     self._files.mv(f"{parent}/.{file_name}.partial", f"{parent}/{file_name}")
                     self._sent[name] = (status.st_size, status.st_mtime_ns)
-            for name in set(self.names()) - local.keys():
-                if name.startswith(("checkpoints/", "events.out.")):
+        for name in set(self._listing()) - local.keys():
+            if name.startswith(("checkpoints/", "events.out.", "summary.json")) or name.endswith(".partial"):
+                with self._errors("write to"):
                     self._files.rm_file(f"{self._root}/{name}")
 
     def download(self, folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> None:
@@ -63,8 +60,13 @@ class Mirror:
         with self._errors("read"):
             # Checkpoints first: if the run is still going, logs that are fetched later only have more in them.
             for name in sorted(filter(wanted, names), key=lambda name: not name.startswith("checkpoints/")):
-                with self._files.open(f"{self._root}/{name}") as source, replacing(folder / name) as target:
-                    shutil.copyfileobj(source, target, 2**24)
+                with replacing(folder / name) as target:
+                    self._files.get_file(f"{self._root}/{name}", target.name)
+
+    def _listing(self) -> list[str]:
+        with self._errors("read"):
+            self._files.invalidate_cache()
+            return [path.removeprefix(self._root).lstrip("/") for path in self._files.find(self._root)]
 
     @contextlib.contextmanager
     def _errors(self, verb: str) -> Iterator[None]:
