@@ -102,7 +102,9 @@ def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
             texts = {names[0]: rest}
         else:
             texts = {name: text for name, _, text in (word.partition("=") for word in shlex.split(rest))}
-        fields = {name: _value(text, action_class.model_fields.get(name)) for name, text in texts.items()}
+        for name in texts.keys() - names:
+            raise GymwireError(f"{action_class.__name__} has no field {name}. {suggest(name, names)}")
+        fields = {name: _value(text, action_class.model_fields[name]) for name, text in texts.items()}
         return action_class.model_validate(fields, by_name=True)
     except ValidationError as error:
         raise GymwireError(explain(error)) from None
@@ -110,9 +112,9 @@ def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
         raise GymwireError(f"Cannot read that line: {error}.") from None
 
 
-def _value(text: str, field: FieldInfo | None) -> Any:
+def _value(text: str, field: FieldInfo) -> Any:
     """JSON where the text is JSON and the field is not a string."""
-    if field and field.annotation is not str:
+    if field.annotation is not str:
         with contextlib.suppress(ValueError):
             return json.loads(text)
     return text

@@ -33,12 +33,15 @@ def locate(path: str) -> Any:
 def load_module(source: str) -> ModuleType:
     """Import a module or a file. The current folder is searched first."""
     _search_first(os.getcwd())
+    in_checkout = Path("envs/adapter.py").exists() and Path("workers/pool.py").exists()
+    if in_checkout:
+        # There `envs` means this package, and a second copy of it would have its own Env class.
+        package = sys.modules.setdefault("envs", sys.modules["gymwire.envs"])
+        package.__path__ = list(dict.fromkeys([*package.__path__, os.path.abspath("envs")]))
     with gym_importable():
         if source.endswith(".py"):
             return _load_file(Path(source).expanduser().resolve(), source)
-        if source.startswith("envs.") and Path("envs/adapter.py").exists() and Path("workers/pool.py").exists():
-            # In Gymwire's checkout `envs` is this package, and a second copy of it would have its own Env class.
-            sys.modules.setdefault("envs", sys.modules["gymwire.envs"])
+        if in_checkout and source.startswith("envs."):
             source = f"gymwire.{source}"
         try:
             return importlib.import_module(source)

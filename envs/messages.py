@@ -18,11 +18,6 @@ class Message(BaseModel):
 
     TAG_KEY: ClassVar[str]
 
-    @classmethod
-    def description(cls) -> str:
-        """What the message means. The class's docstring, unless overridden."""
-        return inspect.cleandoc(cls.__doc__ or "")
-
     def to_frame(self) -> Frame:
         """The message as it travels: its tag and its fields, under their aliases."""
         return {self.TAG_KEY: getattr(self, self.TAG_KEY), **self.model_dump(mode="json", by_alias=True)}
@@ -48,6 +43,12 @@ def tag_of(message_class: type[Message]) -> str:
     if not isinstance(tag, str):
         raise GymwireError(f'{message_class.__name__} has no tag. Declare one, as in {key}: ClassVar[str] = "my.tag".')
     return tag
+
+
+def description_of(message_class: type[BaseModel]) -> str:
+    """What its `description()` returns, or its docstring. Message has no such method, so a field may take the name."""
+    describe = getattr(message_class, "description", None)
+    return describe() if describe else inspect.cleandoc(message_class.__doc__ or "")
 
 
 M = TypeVar("M", bound=Message)

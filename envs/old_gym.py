@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,36 +13,39 @@ from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncat
 
 from .spaces.storage import dump_space, load_space
 
+# Blocking replicas are built at the same time, each on its own thread.
+_ALIASING = threading.RLock()
+
 
 @contextlib.contextmanager
 def gym_importable() -> Iterator[None]:
     """While a user's module loads, let `import gym` find Gymnasium if the abandoned package is not installed."""
-    if "gym" in sys.modules or importlib.util.find_spec("gym"):
-        yield
-        return
-    aliases = {
-        name.replace("gymnasium", "gym", 1): module
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] == "gymnasium"
-    }
-    sys.modules.update(aliases)
-    try:
-        yield
-    finally:
-        # Left in place, they would make SB3 believe that the real package is there.
-        for name in aliases:
-            del sys.modules[name]
+    with _ALIASING:
+        is_missing = "gym" not in sys.modules and not importlib.util.find_spec("gym")
+        aliases = {
+            name.replace("gymnasium", "gym", 1): module
+            for name, module in list(sys.modules.items())
+            if is_missing and name.partition(".")[0] == "gymnasium"
+        }
+        sys.modules.update(aliases)
+        try:
+            yield
+        finally:
+            # Left in place, they would make SB3 believe that the real package is there.
+            for name in aliases:
+                del sys.modules[name]
 
 
 def modernise(env: Any, render_mode: str | None = None) -> gymnasium.Env:
     """The env itself if it speaks Gymnasium's API, or an adapter if it speaks an older one."""
     parameters = inspect.signature(env.reset).parameters
-    takes_seed = "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    has_new_reset = (takes_all or {"seed", "options"} <= parameters.keys()) and "return_info" not in parameters
     if isinstance(env, gymnasium.Wrapper) or (
-        isinstance(env, gymnasium.Env) and takes_seed and "return_info" not in parameters and not _has_old_habits(env)
+        isinstance(env, gymnasium.Env) and has_new_reset and not _has_old_habits(env)
     ):
         return env
-    return OldGymEnv(env, takes_seed, render_mode)
+    return OldGymEnv(env, takes_all or "seed" in parameters, render_mode)
 
 
 def _has_old_habits(env: gymnasium.Env) -> bool:

@@ -86,11 +86,12 @@ class Threaded(gymnasium.Wrapper):
 
     def _call(self, function: Callable[..., T], *args: Any) -> T:
         async def guarded() -> T:
-            self._stuck = True
-            async with asyncio.timeout(self._timeout_s):
-                result = await self._thread.call(function, *args)
-            self._stuck = False
-            return result
+            call, self._stuck = self._thread.call(function, *args), True
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    return await call
+            finally:
+                self._stuck = call.cancelled()
 
         try:
             return wait(guarded())

@@ -112,7 +112,10 @@ class JsonConnection(Connection):
         for key in self._connection_info.keys() - known:
             if nearest := difflib.get_close_matches(key, set(known) - self._connection_info.keys(), 1, 0.65):
                 raise GymwireError(f"{type(self).__name__} has no env.connection.{key}. Did you mean {nearest[0]}?")
-        self._inbox = Inbox(0)
+        limit = self._connection_info.get("max_frame_bytes", MAX_FRAME_BYTES)
+        if not isinstance(limit, int | float) or not 1 <= limit < 2**63:
+            raise GymwireError(f"env.connection.max_frame_bytes must be a positive number, not {brief(limit)}.")
+        self._inbox = Inbox(int(limit))
         self._inbox.fail(ConnectionFault("the connection is not open"))
 
     @abstractmethod
@@ -122,7 +125,7 @@ class JsonConnection(Connection):
     def _write(self, payload: bytes) -> None: ...
 
     async def connect(self) -> None:
-        self._inbox = Inbox(int(self._connection_info.get("max_frame_bytes", MAX_FRAME_BYTES)))
+        self._inbox = Inbox(self._inbox.max_bytes)
         self.unread = self._inbox.payloads
         await self._open(self._inbox)
 

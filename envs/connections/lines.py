@@ -57,9 +57,11 @@ class TcpConnection(_LineConnection):
         try:
             url = urlsplit(str(info.get("url", "")))
             self._host = url.hostname or str(info.get("host", "127.0.0.1"))
-            self._port = url.port or int(info["port"])
-        except (KeyError, TypeError, ValueError):
-            raise GymwireError("TcpConnection needs env.connection.url=tcp://HOST:PORT, or a host and port.") from None
+            self._port = url.port or int(info.get("port", 0))
+        except (TypeError, ValueError):
+            self._port = 0
+        if not 0 < self._port < 2**16:
+            raise GymwireError("TcpConnection needs env.connection.url=tcp://HOST:PORT, or a host and port.")
 
     async def _open(self, inbox: Inbox) -> None:
         self._writer, _ = await asyncio.get_running_loop().create_connection(

@@ -99,4 +99,7 @@ class _Listener(WSListener):
 
 @functools.cache
 def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file)
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise GymwireError(f"Cannot read certificates from env.connection.ca_file={ca_file}: {error}") from None

@@ -70,10 +70,12 @@ class Array(_ArrayMarker):
         array = _numbers(value, self.dtype)
         if array.shape not in (self.shape, (math.prod(self.shape),)):
             raise ValueError(f"expected the shape {self.shape}, not {array.shape}")
+        if self.dtype.kind == "f":
+            # Compared at the declared precision, since a float32's 0.7 is less than Python's.
+            array = array.astype(self.dtype, copy=False)
         low, high = self.bounds
-        if (
-            array.dtype != self.dtype or (self.low, self.high) != (None, None)
-        ) and not low <= array.min() <= array.max() <= high:
+        may_exceed = array.dtype != self.dtype or (self.low, self.high) != (None, None)
+        if may_exceed and not low <= array.min() <= array.max() <= high:
             raise ValueError(f"expected values from {low} to {high}")
         if array.dtype.kind == "f" and self.dtype.kind != "f" and (array % 1).any():
             raise ValueError("expected whole numbers")

@@ -27,7 +27,7 @@ def model_codec(model: type[BaseModel], path: str, without: Collection[str] = ()
         model.model_rebuild()
     fields = {}
     for name, field in model.model_fields.items():
-        if name not in without:
+        if (field.alias or name) not in without:
             codec = fields[name] = _codec(field.annotation, field.metadata, f"{path}.{name}", (*within, model))
             if type(codec) is Codec and field.is_required():
                 codec.unplayable = "it is ignored, but has no default. Give it one."

@@ -36,8 +36,8 @@ class Fitted(gymnasium.Wrapper):
             self._observed = [leaf for leaf in self._observed if not _is_pixels(leaf[1])]
             entries: dict[str, spaces.Space] = {key: space for key, (_, space) in self._images.items()}
             if self._observed:
-                flat = [_flat_box(space) for _, space in self._observed]
-                entries[VECTOR] = spaces.Box(*(np.concatenate(bounds) for bounds in zip(*flat, strict=True)))
+                lows, highs = zip(*(_flat_box(space) for _, space in self._observed), strict=True)
+                entries[VECTOR] = spaces.Box(np.concatenate(lows), np.concatenate(highs))
             self.observation_space = spaces.Dict(entries) if self._images else entries[VECTOR]
         if self._packing:
             self.action_space = self._packing.space
@@ -76,8 +76,9 @@ def _is_pixels(space: spaces.Space) -> bool:
 
 def _has_pixel_range(space: spaces.Space) -> bool:
     """SB3's own test for an image, which ignores its size."""
-    is_box = isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8
-    return is_box and bool((space.low == 0).all() and (space.high == 255).all())  # pyright: ignore
+    if isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8:
+        return bool((space.low == 0).all() and (space.high == 255).all())
+    return False
 
 
 def _counts_from_zero(space: spaces.Space) -> bool:

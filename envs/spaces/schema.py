@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ..env import Env, explain
 from ..errors import GymwireError
-from ..messages import OUTCOME_KEYS, Action, Message, Observe
+from ..messages import OUTCOME_KEYS, Action, Message, Observe, description_of
 from .codec import Codec, Entries
 from .containers import Model, OneOf
 from .declarations import model_codec
@@ -95,7 +95,7 @@ class Schema:
         lines = []
         models = [*self.observes.values(), *self.actions.values()]
         for model, (title, fields) in zip(models, self.fields().items(), strict=True):
-            about = model.model.description().partition("\n")[0]  # pyright: ignore[reportAttributeAccessIssue]
+            about = description_of(model.model).partition("\n")[0]
             lines.append(f"{title} ({model.model.__name__}){about and ': '}{about}")
             lines += [f"  {path.lstrip('.')}: {summary}" for path, summary in fields.items()]
         return "\n".join(lines)

@@ -80,10 +80,10 @@ class Checker:
             if not undeclared:
                 with self.attempt():
                     self._check_fit(spaces)
-            try:
+            with self.attempt():
                 self._play(worker.replicas[0])
-            finally:
-                for fault in worker.news().faults:
+            for fault in worker.news().faults:
+                if not any(fault.message in problem for problem in self.problems.values()):
                     self.note(f"A fault ({fault.kind}): {fault.message}")
 
     def _check_fit(self, spaces: Any) -> None:
@@ -102,9 +102,8 @@ class Checker:
                 say(f"Episode {number + 1}: reward {replica.total_reward:,.4g} in {replica.length:,} steps, {ending}")
         if self._replies:
             median, slow, slowest = np.percentile(self._replies, [50, 99, 100]) * 1000
-            say(
-                f"Reply times over {len(self._replies):,} steps: median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
-            )
+            times = f"median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
+            say(f"Reply times over {len(self._replies):,} steps: {times}")
         env = replica.env.unwrapped
         if isinstance(env, ConnectedEnv):
             time.sleep(0.2)
