@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from gymnasium import spaces
@@ -32,8 +32,9 @@ def _numbers(value: Any, dtype: np.dtype) -> np.ndarray:
     array = np.frombuffer(value, dtype.newbyteorder("<")) if isinstance(value, bytes) else np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise ValueError("expected numbers, as a list or as base64")
-    if array.dtype.kind == "f" and not (np.abs(array) <= FLOAT32_MAX).all():
-        raise ValueError("expected finite numbers")
+    largest = float(np.finfo(dtype).max) if dtype == np.float16 else FLOAT32_MAX
+    if "f" in (array.dtype.kind, dtype.kind) and not float(np.abs(array).max(initial=0)) <= largest:
+        raise ValueError(f"expected finite numbers of at most {largest:g}")
     return array
 
 
@@ -41,9 +42,10 @@ class _ArrayMarker(Marker):
     def validate(self, value: Any) -> np.ndarray:
         raise NotImplementedError
 
-    def __get_pydantic_core_schema__(self, *_: Any) -> CoreSchema:
+    def __get_pydantic_core_schema__(self, annotation: Any, _: Any) -> CoreSchema:
         as_list = core_schema.plain_serializer_function_ser_schema(np.ndarray.tolist, when_used="json")
-        return core_schema.no_info_plain_validator_function(self.validate, serialization=as_list)
+        schema = core_schema.no_info_plain_validator_function(self.validate, serialization=as_list)
+        return core_schema.nullable_schema(schema) if type(None) in get_args(annotation) else schema
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,8 @@ class _Array(Codec):
             self.unplayable = "it has no bounds. Declare them, as in Array(shape, low=-1, high=1)."
 
     def encode(self, value: Any, vector: np.ndarray, at: int, entries: Entries) -> None:
+        # pydantic does not validate defaults, so this may be a list.
+        value = np.asarray(value, self.array.dtype)
         if self.entry:
             entries[self.path] = value.reshape(self.entry.shape)
         elif not self.scaled:

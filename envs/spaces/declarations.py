@@ -53,6 +53,9 @@ def _codec(annotation: Any, metadata: Iterable[Any], path: str, within: Enclosin
         return Choice(path, arguments)
     if (origin or annotation) in (list, tuple, abc.Sequence) and arguments:
         return _items(tuple if origin is tuple else list, arguments, rules, path, within)
+    if isinstance(annotation, type) and issubclass(annotation, tuple) and hasattr(annotation, "_fields"):
+        hints = tuple(typing.get_type_hints(annotation, include_extras=True).values())
+        return _items(tuple, hints, rules, path, within) if hints else _unknown(annotation, path)
     if annotation is bool:
         return Flag(path)
     if annotation in (int, float):

@@ -1,5 +1,7 @@
 """Gymnasium envs, sound and broken, that tests name as `plain_envs:Name`."""
 
+import json
+import socket
 import threading
 
 import gymnasium
@@ -82,6 +84,22 @@ class Meeting(Walk):
         assert threading.current_thread() is self.thread
         self.barrier.wait(20)
         return super().step(action)
+
+
+class Dialling(Walk):
+    """Asks a simulator for each reward, over a blocking socket."""
+
+    def __init__(self, port):
+        super().__init__()
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            self.line = connection.makefile("rwb", 0)
+
+    def step(self, action):
+        self.line.write(b"\n")
+        return self.seen(), json.loads(self.line.readline())["reward"], False, False, {}
+
+    def close(self):
+        self.line.close()
 
 
 class Doubled(gymnasium.RewardWrapper):

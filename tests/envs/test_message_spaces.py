@@ -4,7 +4,7 @@ import base64
 import enum
 import json
 import random
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pytest
@@ -26,6 +26,11 @@ class Colour(enum.Enum):
 
 
 class Pair(BaseModel):
+    on: bool
+    level: UNIT
+
+
+class Named(NamedTuple):
     on: bool
     level: UNIT
 
@@ -167,6 +172,8 @@ def test_every_action_of_the_space_is_a_valid_message_on_the_wire(seed):
         (tuple[float, bool], [4, False], [4, 0]),
         (Annotated[list[float], Field(min_length=2, max_length=2)], [5, 6], [5, 6]),
         (Annotated[list[float], Field(max_length=3)], [5, 6], [1, 1, 0, 5, 6, 0]),
+        (Named, [True, 0], [1, -1]),
+        (Annotated[np.ndarray | None, Array(2)], None, [0, 0, 0]),
         (Pair, {"level": 0, "on": True}, [1, -1]),
         (Annotated[np.ndarray, Array((2, 2))], [[1, 2], [3, 4]], [1, 2, 3, 4]),
         (Annotated[np.ndarray, Array(2, "int16")], base64.b64encode(b"\x01\x00\x00\x01").decode(), [1, 256]),
@@ -193,6 +200,11 @@ def test_several_observe_types_show_the_latest_of_each_and_which_is_newest():
     assert derived.episode_encoder()(right(y=8)).tolist() == [0, 1, 0, 8]
 
 
+def test_an_array_that_is_left_out_is_observed_as_its_default():
+    model = message(Observe, x=(Annotated[np.ndarray, Array(2)], [3, 4]))
+    assert schema([model]).episode_encoder()(model()).tolist() == [3, 4]
+
+
 def test_an_image_is_the_same_as_a_list_and_as_base64():
     pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     for value in (pixels.tolist(), base64.b64encode(pixels.tobytes()).decode()):
@@ -204,6 +216,8 @@ def test_an_image_is_the_same_as_a_list_and_as_base64():
     [
         (Array((2, 2)), [1, 2, 3], "expected the shape"),
         (Array(1), [float("nan")], "finite"),
+        (Array(1, "float16"), [10**6], "finite"),
+        (Array(1, "float16"), base64.b64encode(np.float16("inf").tobytes()).decode(), "finite"),
         (Array(1), ["a"], "expected numbers"),
         (Array(1), "not base64!", "base64"),
         (Array(1, "uint8"), [256], "from 0 to 255"),
@@ -269,6 +283,7 @@ def test_the_text_encoding_never_changes_under_saved_policies():
         ({"p": UNIT}, spaces.Box(-1, 1, (1,)), [9], {"p": 1}),
         ({"p": Annotated[float, Field(gt=0, lt=1)]}, spaces.Box(-1, 1, (1,)), [1], {"p": 1 - 2**-53}),
         ({"p": Pair}, spaces.Box(-1, 1, (3,)), [0.1, 0.2, -1], {"p": {"on": True, "level": 0}}),
+        ({"p": Named}, spaces.Box(-1, 1, (3,)), [0.1, 0.2, -1], {"p": [True, 0]}),
         ({"b": bool, "note": (Annotated[str, Ignore()], "hi")}, spaces.Discrete(2), 1, {"b": True, "note": "hi"}),
     ],
 )

@@ -14,6 +14,7 @@ from support import SHARED, rows_of, train
 from gymwire.envs import ConnectionFault, GymwireError, make
 from gymwire.envs.recipe import recipe_for
 from gymwire.envs.spaces.fitting import fit
+from gymwire.train import load_policy
 
 TINY = "env.replicas=2", "steps=32", "algo.n_steps=16", "algo.batch_size=32", "algo.n_epochs=1", "eval.episodes=2"
 OBSERVABLE = [name for name in SPACES if name != "text"]
@@ -99,6 +100,7 @@ def test_every_space_trains_as_observation_and_as_action(name):
     played = name if name in PLAYABLE else "discrete"
     summary = train("env.id=plain_envs:AnySpace", f"env.kwargs.observed={name}", f"env.kwargs.played={played}", *TINY)
     assert (summary["steps"], summary["eval_mean_reward"]) == (32, 5)
+    assert load_policy("run").act(SPACES[name].sample()) in SPACES[played]
 
 
 @pytest.mark.slow
@@ -123,8 +125,6 @@ def test_a_space_that_no_policy_can_use_is_refused(observed, played, complaint):
     "algo", [TINY, ("algo=dqn", "steps=64", "env.replicas=2", "algo.learning_starts=8", "algo.buffer_size=99")]
 )
 def test_an_env_that_reuses_its_array_gives_the_same_weights_as_one_that_copies(algo):
-    from gymwire.train import load_policy
-
     weights = []
     for reuse in ("true", "false"):
         env = "env.id=plain_envs:Walk", f"env.kwargs.reuse={reuse}", "env.max_episode_steps=3"
@@ -191,8 +191,6 @@ def test_a_blocking_env_that_failed_is_closed_on_its_own_thread():
     ids=" ".join,
 )
 def test_wrappers_apply_to_every_kind_of_env(env):
-    from gymwire.train import load_policy
-
     Path("old.py").write_text(OLD)
     stack = "{_target_: gymnasium.wrappers.FrameStackObservation, stack_size: 3}"
     summary = train(*env, f"env.wrappers=[plain_envs.Doubled, {stack}]", "env.max_episode_steps=4", *TINY)

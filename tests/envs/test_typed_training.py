@@ -13,6 +13,8 @@ from pydantic import Field
 from support import ROOT, Command, summary_of, train
 
 from gymwire.envs import Action, Array, GymwireError, Observe
+from gymwire.train import load_policy
+from gymwire.train.cli import run
 
 pytestmark = pytest.mark.slow
 
@@ -48,8 +50,6 @@ class Unplayable(InProcess):
 
 
 def test_an_image_gets_a_cnn_under_any_field_name():
-    from gymwire.train import load_policy
-
     assert train(f"env.id={__name__}:Seeing", *TINY)["eval_mean_reward"] == 4
     policy = load_policy("run")
     assert "NatureCNN" in str(policy.model.policy)
@@ -95,6 +95,13 @@ def test_launched_simulators_are_waited_for_and_their_output_is_kept(per, count)
     assert logs == {f"{per}-{index}.log": f"I am {index}\n" for index in range(count)}
 
 
+def test_a_plain_env_is_given_the_port_of_its_launched_simulator():
+    Path("sim.py").write_text(SLOW_TO_LISTEN)
+    launch = "env.launch=python sim.py %port% %index%", "env.kwargs.port=%port%"
+    summary = train("env.id=plain_envs:Dialling", *launch, *TINY)
+    assert (summary["eval_mean_reward"], summary["faults"]) == (4, {})
+
+
 @pytest.mark.parametrize(
     ("code", "complaint"),
     [
@@ -117,8 +124,6 @@ def everything_in(folder):
 
 
 def test_secrets_reach_the_server_and_no_output_file_or_archive(monkeypatch, capfd):
-    from gymwire.train.cli import run
-
     monkeypatch.setenv("SIM_KEY", "hunter-variable")
     Path("sim.py").write_text("import sys, time; print('key', sys.argv[1]); time.sleep(99)")
     seen = []
