@@ -32,11 +32,11 @@ def train(*overrides, output="run", workers=0):
     return summary_of(output)
 
 
-def wait_until(condition, timeout_s=90):
+def wait_until(condition, timeout_s=90, interval_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(interval_s)
     return result
 
 

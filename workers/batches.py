@@ -43,5 +43,7 @@ def setter(batch: Batch) -> Callable[[Any, Any], Any]:
 
 
 def by_key(batch: Batch) -> dict[str, Any]:
-    """The arrays of a batch that is one array or a flat dict. A lone array has the empty key."""
+    """The parts of a flat dict or Dict space. Anything else is one part, with the empty key."""
+    if isinstance(batch, spaces.Dict):
+        return batch.spaces
     return batch if isinstance(batch, dict) else {"": batch}

@@ -12,11 +12,11 @@ from .worker import News, Worker
 class Placement(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    count: int | None = Field(None, ge=0, description="Ray workers (null: 2, or 1 for one replica; 0: no Ray)")
-    cpus: float = Field(0.25, ge=0, description="the CPUs that each worker reserves")
-    resources: dict[str, float] = Field({}, description="the custom Ray resources that each worker needs")
-    labels: dict[str, str] = Field({}, description="the node labels that each worker needs")
-    wait_s: float = Field(60, gt=0, description="how long a worker may wait for a place on the cluster")
+    count: int | None = Field(default=None, ge=0, description="Ray workers (null: 2, or 1 for one replica; 0: no Ray)")
+    cpus: float = Field(default=0.25, ge=0, description="the CPUs that each worker reserves")
+    resources: dict[str, float] = Field(default={}, description="the custom Ray resources that each worker needs")
+    labels: dict[str, str] = Field(default={}, description="the node labels that each worker needs")
+    wait_s: float = Field(default=60, gt=0, description="how long a worker may wait for a place on the cluster")
 
     def count_for(self, replicas: int) -> int:
         return min(2, replicas) if self.count is None else self.count

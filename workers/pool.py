@@ -160,7 +160,7 @@ class Pool:
             return LocalHost(self.shards[0], self._check)
         from .remote import RayHost
 
-        return RayHost(number, self.shards[number], placement, self._check)
+        return RayHost(number, self.shards[number], placement, self._check, replaces=self._generations[number] > 0)
 
     def _set_up(self, numbers: Sequence[int]) -> Any:
         """Start new workers. Returns the spaces of their envs."""

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import ray
-from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from ..envs.errors import GymwireError
@@ -73,14 +73,18 @@ class GymwireWorker:
 
 
 class RayHost:
-    def __init__(self, number: int, indices: range, placement: Placement, check: Callable[[], None]) -> None:
+    def __init__(
+        self, number: int, indices: range, placement: Placement, check: Callable[[], None], replaces: bool
+    ) -> None:
         self._placement, self._check = placement, check
         self._actor: Any = (
             ray.remote(GymwireWorker)
             .options(
                 num_cpus=placement.cpus,
                 resources=placement.resources,
-                label_selector=placement.labels,
+                # Ray hands an actor that asks for nothing to a random node to place, which may be one that is gone.
+                memory=1,
+                label_selector=(_avoid_vanished_nodes() if replaces else {}) | placement.labels,
                 scheduling_strategy="SPREAD",
                 # One call at a time, beside a request for news and one to close.
                 max_concurrency=3,
@@ -135,7 +139,18 @@ class RayHost:
                 f"A worker could not take a call: {error.cause!r}. Can it import your modules?"
             ) from None
         except RayError as error:
-            raise WorkerLost(f"{type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}") from None
+            raise WorkerLost(f"its process or its node is gone ({type(error).__name__})") from None
+
+
+def _avoid_vanished_nodes() -> dict[str, str]:
+    """A label selector. Ray takes up to a minute to notice that a node is gone, and places actors there meanwhile."""
+    gone = []
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        try:
+            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=2).close()
+        except OSError:
+            gone.append(node["NodeID"])
+    return {"ray.io/node-id": f"!in({','.join(gone)})"} if gone else {}
 
 
 def _no_room(placement: Placement) -> str:

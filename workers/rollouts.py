@@ -100,7 +100,7 @@ class Collector:
         store = setter(fragment.last_observations)
         for at, ending in enumerate(fragment.endings):
             store(at, self._last_observations[ending])
-        self._refuse_non_finite(fragment)
+        self._refuse_bad_values(fragment)
         return fragment
 
     def _collect(self, row: int, request: Request) -> Job:
@@ -165,21 +165,37 @@ class Collector:
             if not replica.length:
                 action_noise.reset()
             # SB3's noise classes draw from NumPy's global generator.
-            theirs = np.random.get_bit_generator()
-            np.random.set_bit_generator(replica.rng.bit_generator)
+            shared: Any = np.random
+            theirs = shared.get_bit_generator()
+            shared.set_bit_generator(replica.rng.bit_generator)
             action = np.clip(action + action_noise(), -1, 1)
-            np.random.set_bit_generator(theirs)
+            shared.set_bit_generator(theirs)
         return space.dtype.type(action)  # pyright: ignore[reportOptionalMemberAccess]
 
-    def _refuse_non_finite(self, fragment: Fragment) -> None:
+    def _refuse_bad_values(self, fragment: Fragment) -> None:
+        """Once per fragment, since a check at each step would cost more than a cheap env does."""
         first = self.replicas[0].index
-        checked = {"reward": fragment.rewards}
-        checked |= {f"observation {key}".strip(): part for key, part in by_key(fragment.observations).items()}
-        for name, values in checked.items():
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                _, row, *place = np.argwhere(~np.isfinite(values))[0].tolist()
-                raise ProtocolError(f"Replica {first + row}: the env's {name}{place or ''} is NaN or infinite.")
-        for values in by_key(fragment.last_observations).values():
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                _, index = fragment.endings[np.argwhere(~np.isfinite(values))[0, 0]]
-                raise ProtocolError(f"Replica {index}: an episode's last observation is NaN or infinite.")
+        if not np.isfinite(fragment.rewards).all():
+            raise ProtocolError(
+                f"Replica {first + np.argwhere(~np.isfinite(fragment.rewards))[0, 1]}: a reward is NaN or infinite."
+            )
+        for key, space in by_key(self.actor.plan.observation_space).items():
+            stored, last = (by_key(batch)[key] for batch in (fragment.observations, fragment.last_observations))
+            for values in (stored, last):
+                if (bad := _bad_values(values, space)) is not None and bad.any():
+                    place = np.argwhere(bad)[0].tolist()
+                    index, within = (
+                        (first + place[1], place[2:])
+                        if values is stored
+                        else (fragment.endings[place[0]][1], place[1:])
+                    )
+                    name = f"observation{[key] if key else ''}{within or ''}"
+                    raise ProtocolError(
+                        f"Replica {index}: {name} is {values[tuple(place)]}, which a policy for {space} cannot take."
+                    )
+
+
+def _bad_values(values: np.ndarray, space: spaces.Space) -> np.ndarray | None:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return (values < 0) | (values >= (space.n if isinstance(space, spaces.Discrete) else space.nvec))
+    return ~np.isfinite(values) if values.dtype.kind == "f" else None

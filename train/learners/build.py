@@ -45,9 +45,7 @@ def build_model(
     arguments = algorithm.arguments(env) | changes
     if normalize:
         # Pixels are scaled by the policy, and choices have no scale.
-        parts = by_key(
-            env.observation_space.spaces if isinstance(env.observation_space, spaces.Dict) else env.observation_space
-        )
+        parts = by_key(env.observation_space)
         keys = [key for key, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part)]
         env = VecNormalize(env, norm_obs=bool(keys), norm_obs_keys=keys if any(keys) else None)
     cls = algorithm.cls if why_lock_step(algorithm, arguments) else LEARNERS[algorithm.cls]

@@ -1,7 +1,6 @@
 """What all learners do with the workers: fetch a fragment, normalise it, and tell the callbacks about it."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ class Feed:
         publisher: Publisher,
         log_episode: Callable[[int, Episode], None],
         has_callbacks: bool,
-        seconds: Counter[str],
+        seconds: dict[str, float],
     ) -> None:
         self.model, self.pool, self.publisher, self._log_episode = model, pool, publisher, log_episode
         self.has_callbacks, self.seconds = has_callbacks, seconds
@@ -56,7 +55,8 @@ class Feed:
     def fetch(self, steps: int, random_chances: Sequence[float] | None = None) -> Rows:
         request = Request(steps, self.publisher.weights(), self.has_callbacks, random_chances)
         fragment, times = self.pool.collect(request)
-        self.seconds.update(times._asdict())
+        for part, seconds in zip(times._fields, times, strict=True):
+            self.seconds[part] += seconds
         # With the statistics that the workers had, which are only then brought up to date.
         seen, last_seen = self._see(fragment.observations), self._see(fragment.last_observations)
         return Rows(fragment, seen, last_seen, self._normalise(fragment))

@@ -68,6 +68,14 @@ class OffPolicyLearner(Fed, OffPolicyAlgorithm):
         callback.on_rollout_end()
         return RolloutReturn(steps * self.n_envs, episodes, continue_training=True)
 
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        # SB3 would make one noise per env, and save them. The workers have their own.
+        noise, self.action_noise = self.action_noise, None
+        try:
+            return super()._setup_learn(*args, **kwargs)
+        finally:
+            self.action_noise = noise
+
     def random_chance(self, steps_ahead: int) -> float:
         """The chance of a random action after warm-up, this many environment steps from now."""
         return 0.0

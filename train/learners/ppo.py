@@ -29,7 +29,7 @@ class PPOLearner(Traced, OnPolicyLearner, PPO):
         self._update_learning_rate(self.policy.optimizer)
         clip = self.clip_range(self._current_progress_remaining)
         clip_values = self.clip_range_vf and self.clip_range_vf(self._current_progress_remaining)
-        numbers = np.array([clip, clip_values or 0, self.ent_coef, self.vf_coef, self.max_grad_norm], np.float32)
+        numbers = (clip, clip_values or 0, self.ent_coef, self.vf_coef, self.max_grad_norm)
         flags = (self.normalize_advantage, clip_values is not None)
 
         results, last_epoch, diverged = [], 0, False

@@ -13,7 +13,7 @@ from .tracing import FlatAdam, Traced, Tracer, sampled_as_arrays
 
 
 class _QLearner(Traced, OffPolicyLearner):
-    def train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         tracer = self.current_tracer()
         if not tracer:
             return super().train(gradient_steps, batch_size)

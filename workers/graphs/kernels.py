@@ -261,8 +261,8 @@ def _softmax_backward(run: Run, out: Array, gradient: Array, result: Array, dim:
 
 def _flat_places(run: Run, target: Array, dim: int, index: Array) -> Array:
     """Where `index` points along `dim`, as offsets into a C-ordered array of `target`'s shape."""
-    coordinates = list(np.indices(index.shape))
-    coordinates[dim] = np.zeros_like(coordinates[dim])
+    coordinates = np.indices(index.shape)
+    coordinates[dim] = 0
     places = np.empty(index.shape, np.intp)
     run(np.multiply, index, np.array(np.prod(target.shape[dim % target.ndim + 1 :], dtype=np.intp)), out=places)
     run(np.add, places, np.ravel_multi_index(tuple(coordinates), target.shape), out=places)
@@ -279,12 +279,6 @@ def _scatter_add(run: Run, out: Array, base: Array, dim: int, index: Array, sour
     places, flat = _flat_places(run, out, dim, index).ravel(), out.reshape(-1, copy=False)
     run(np.copyto, out, base)
     run(lambda: np.add.at(flat, places, source.ravel()))
-
-
-@kernel("scatter.value")
-def _scatter_value(run: Run, out: Array, base: Array, dim: int, index: Array, value: float) -> None:
-    run(np.copyto, out, base)
-    run(out.put, _flat_places(run, out, dim, index), value)
 
 
 @kernel("cat", "cat.out")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .kernels import KERNELS
@@ -34,7 +35,7 @@ class _Recorder(TorchDispatchMode):
             func = torch.ops.aten.lift_fresh_copy.default
         kwargs, schema = kwargs or {}, func._schema
         if func.namespace != "aten" or _DATA_DEPENDENT & set(func.tags):
-            raise Untraceable(f"{func} depends on the data or is not one of torch's own operators")
+            raise Untraceable(f"it looks at its data in Python, or uses an unknown operator ({func})")
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
         arguments = {each.name: self.refer(given.get(each.name, each.default_value)) for each in schema.arguments}
         result = func(*args, **kwargs)
@@ -80,6 +81,16 @@ class _Recorder(TorchDispatchMode):
                 memory[:] = self.before[storage]
 
 
+class _UncheckedOneHot(TorchFunctionMode):
+    """torch's `one_hot` reads its input to check the range. The collector checks that instead."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.one_hot and (count := kwargs.get("num_classes", [*args, -1][1])) > 0:
+            return (args[0].unsqueeze(-1) == torch.from_numpy(np.arange(count))).long()
+        return func(*args, **kwargs)
+
+
 def _ref(tensor: torch.Tensor) -> Ref:
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Ref(
@@ -101,7 +112,7 @@ def record(
     recorder = _Recorder()
     graph = recorder.graph
     try:
-        with recorder.undone(), _unvalidated_distributions(), recorder:
+        with recorder.undone(), _unvalidated_distributions(), _UncheckedOneHot(), recorder:
             function()
         _drop_unused_calls(graph, recorder.effects)
         seen = []

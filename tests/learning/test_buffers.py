@@ -1,0 +1,228 @@
+"""Replaying our seeds and actions, stock SB3 on DummyVecEnv fills the same buffers and shows callbacks the same."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import DummyVecEnv
+from support import rows_of, train
+from toys import Dice, Spy, spy
+
+from gymwire.envs import make
+from gymwire.envs.examples.cartpole import CartPole
+from gymwire.train import load_policy
+from gymwire.workers.batches import each
+
+REPLICAS = 3
+
+
+def assert_same(ours, theirs):
+    each(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5), ours, theirs)
+
+
+def stock_model(ours, envs, seeds, **settings):
+    stock_class = next(
+        cls
+        for cls in type(ours.model).__mro__
+        if cls.__module__.startswith("stable_baselines3") and hasattr(sb3, cls.__name__)
+    )
+    env = DummyVecEnv([lambda env=env: Monitor(env) for env in envs])
+    model = stock_class(ours.model.policy_class, env, **settings)
+    model.train = lambda **_: None
+    env._seeds = list(seeds)
+    return model
+
+
+def replay_on_policy(ours, envs, seeds, **settings):
+    model, theirs = stock_model(ours, envs, seeds, **settings), Spy()
+    actions, weights = iter(ours.steps), iter(ours.weights)
+
+    def forward(observations):
+        chosen = torch.as_tensor(next(actions)["actions"])
+        values, log_probs, _ = model.policy.evaluate_actions(observations, chosen.float())
+        return chosen, values, log_probs
+
+    model.policy.forward = forward
+    theirs._on_training_start = lambda: None
+    theirs._on_rollout_start = lambda: model.policy.load_state_dict(next(weights))
+    model.learn(ours.model.num_timesteps, theirs)
+    for mine, stock in zip(ours.rollouts, theirs.rollouts, strict=True):
+        assert mine.full
+        for name in (
+            "observations",
+            "actions",
+            "rewards",
+            "episode_starts",
+            "values",
+            "log_probs",
+            "advantages",
+            "returns",
+        ):
+            assert_same(getattr(mine, name), getattr(stock, name))
+    assert_same_callbacks(ours, theirs)
+
+
+def assert_same_callbacks(ours, theirs):
+    endings = set()
+    for mine, stock in zip(ours.steps, theirs.steps, strict=True):
+        assert mine.keys() == stock.keys()
+        for name in mine.keys() - {"infos"}:
+            assert_same(mine[name], stock[name])
+        for my_info, info in zip(mine["infos"], stock["infos"], strict=True):
+            assert my_info.keys() == info.keys()
+            assert (my_info.get("age"), my_info["TimeLimit.truncated"]) == (
+                info.get("age"),
+                info["TimeLimit.truncated"],
+            )
+            if "episode" in info:
+                assert_same(my_info["terminal_observation"], info["terminal_observation"])
+                assert_same(*((each["episode"]["r"], each["episode"]["l"]) for each in (my_info, info)))
+                endings.add(info["TimeLimit.truncated"])
+    assert endings == {True, False}, "both truncations and terminations must occur"
+    logged = [
+        (int(row["step"]), int(row["replica"]), float(row["reward"]), int(row["length"]))
+        for row in rows_of("run/episodes.csv")
+    ]
+    monitored = [
+        (step["counts"][1], replica, info["episode"]["r"], info["episode"]["l"])
+        for step in theirs.steps
+        for replica, info in enumerate(step["infos"])
+        if "episode" in info
+    ]
+    assert_same(np.array(logged), np.array(monitored))
+
+
+def train_on_dice(algo, observed, played, settings, *more, **how):
+    kwargs = f"env.kwargs={{observed:{observed},played:{played}}}"
+    overrides = [f"algo.{key}={value}" for key, value in settings.items()]
+    train(
+        "env.id=toys:Dice",
+        kwargs,
+        f"algo={algo}",
+        f"env.replicas={REPLICAS}",
+        "steps=144",
+        "eval.episodes=0",
+        spy(),
+        *overrides,
+        *more,
+        **how,
+    )
+    return Spy.last, [Dice(observed, played) for _ in range(REPLICAS)]
+
+
+@pytest.mark.parametrize(
+    ("algo", "observed", "played", "settings"),
+    [
+        ("ppo", "vector", "discrete", {}),
+        ("ppo", "index", "multi", {}),
+        ("ppo", "parts", "binary", {}),
+        ("ppo", "vector", "box", {"use_sde": True, "sde_sample_freq": 4}),
+        pytest.param("ppo", "dict", "box", {}, marks=pytest.mark.slow),
+        ("a2c", "image", "discrete", {}),
+        ("a2c", "vector", "box", {}),
+    ],
+)
+def test_rollout_buffer_matches_stock(algo, observed, played, settings):
+    settings = {"n_steps": 16, **({"batch_size": 48, "n_epochs": 1} if algo == "ppo" else {}), **settings}
+    ours, envs = train_on_dice(algo, observed, played, settings)
+    replay_on_policy(ours, envs, ours.seeds, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared_ray")
+def test_rollout_buffer_from_ray_workers_over_websockets_matches_stock(simulator):
+    url = simulator("cartpole", "--latency-ms", 1)
+    wrappers = "env.wrappers=[{_target_:toys.KeepsSeeds}]"
+    overrides = (
+        "env.launch=null",
+        f"env.connection.url={url}",
+        "env.max_episode_steps=18",
+        "env.replicas=5",
+        "steps=480",
+    )
+    train(*overrides, wrappers, "algo.batch_size=160", "eval.episodes=0", spy(), workers=2)
+    envs = [make(CartPole, {"url": url}, max_episode_steps=18) for _ in range(5)]
+    replay_on_policy(Spy.last, envs, Spy.last.seeds, n_steps=32, batch_size=160, gamma=0.98, gae_lambda=0.8)
+    assert {row["worker"] for row in rows_of("run/episodes.csv") if int(row["replica"]) >= 3} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("algo", "observed", "played", "settings", "workers"),
+    [
+        ("dqn", "vector", "discrete", {"n_steps": 3, "target_update_interval": 9}, 0),
+        ("dqn", "dict", "discrete", {"gradient_steps": 0}, 0),
+        ("td3", "index", "box", {}, 0),
+        ("ddpg", "parts", "box", {}, 0),
+        pytest.param("sac", "vector", "box", {"use_sde": True}, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_replay_buffer_matches_stock(algo, observed, played, settings, workers, request):
+    if workers:
+        request.getfixturevalue("shared_ray")
+    settings = {
+        "buffer_size": 120,
+        "learning_starts": 40,
+        "batch_size": 8,
+        "train_freq": 4,
+        "gradient_steps": 1,
+        **settings,
+    }
+    ours, envs = train_on_dice(algo, observed, played, settings, workers=workers)
+    model, theirs = stock_model(ours, envs, ours.seeds, **settings), Spy()
+    steps = iter(ours.steps)
+    model._sample_action = lambda *_: ((step := next(steps))["actions"], step["buffer_actions"])
+    model.learn(144, theirs)
+
+    mine, stock = ours.model.replay_buffer, model.replay_buffer
+    assert (mine.pos, mine.full) == (stock.pos, True)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        assert_same(getattr(mine, name), getattr(stock, name))
+    assert_same_callbacks(ours, theirs)
+    assert [entry[::2] for entry in ours.schedule] == [entry[::2] for entry in theirs.schedule]
+    assert ours.model._episode_num == model._episode_num
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_callbacks_do_not_change_what_is_learned(algo):
+    overrides = ("env.id=toys:Dice", f"algo={algo}", "steps=256", "normalize=true", "eval.episodes=0")
+    overrides += ("algo.n_steps=16",) if algo == "ppo" else ()
+    train(*overrides, output="without")
+    train(*overrides, spy(), output="with")
+    weights = [load_policy(name).model.policy.parameters_to_vector() for name in ("without", "with")]
+    np.testing.assert_array_equal(*weights)
+    assert rows_of("without/episodes.csv") == rows_of("with/episodes.csv")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared_ray")
+def test_normalisation_merges_all_workers_and_scales_rewards_as_stock_does():
+    ours, envs = train_on_dice(
+        "ppo", "vector", "discrete", {"n_steps": 16, "batch_size": 48, "gamma": 0.9}, "normalize=true", workers=2
+    )
+    stock = sb3.common.vec_env.VecNormalize(DummyVecEnv([lambda env=env: env for env in envs]), gamma=0.9)
+    stock.venv._seeds = ours.seeds
+    stock.reset()
+    stock.obs_rms, frozen = RunningMeanStd(shape=(3,)), None
+    for at, step in enumerate(ours.steps):
+        frozen = frozen if at % 16 else stock.obs_rms.copy()
+        assert_same(step["rewards"], stock.step(step["actions"])[1])
+        assert_same(step["new_obs"], stock._normalize_obs(stock.get_original_obs(), frozen))
+    saved = load_policy("run").model.get_vec_normalize_env()
+    for name in ("obs_rms", "ret_rms"):
+        assert_same(vars(getattr(saved, name)), vars(getattr(stock, name)))
+
+
+def test_a_callback_stops_training_at_its_step():
+    assert train("env.id=toys:Dice", "algo.n_steps=16", "steps=1000", spy(stop_at=200))["steps"] == 200
+
+
+def test_stock_callbacks_keep_their_meaning(tmp_path):
+    stock = "_target_:stable_baselines3.common.callbacks"
+    callbacks = f"[{{{stock}.CheckpointCallback,save_freq:10,save_path:saved}},{{{stock}.StopTrainingOnMaxEpisodes,max_episodes:6}}]"
+    summary = train("env.id=toys:Mimic", "env.replicas=4", "algo.n_steps=16", f"callbacks={callbacks}")
+    assert summary["steps"] == 6 * 5 * 4
+    assert {file.name for file in tmp_path.glob("saved/*")} == {
+        f"rl_model_{steps}_steps.zip" for steps in (40, 80, 120)
+    }

@@ -1,0 +1,116 @@
+"""Each traced update gives the weights, optimiser state and logs of stock SB3's own."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import LinearSchedule, set_random_seed
+from toys import Branching, Dice, Unusual
+
+from gymwire.train.learners.build import LEARNERS
+
+ON = {"n_steps": 20, "batch_size": 16, "n_epochs": 2, "ent_coef": 0.01, "clip_range": LinearSchedule(0.05, 0.01, 1)}
+OFF = {"learning_starts": 1000, "batch_size": 16, "buffer_size": 100}
+SMALL = {"net_arch": [16, 16]}
+
+
+def twins(stock_class, observed, played, settings):
+    """A stock model and a traced one, with the same weights and the same full buffer."""
+    torch.set_num_threads(1)
+    env = make_vec_env(Dice, 2, env_kwargs={"observed": observed, "played": played})
+    settings = {"learning_rate": LinearSchedule(3e-3, 1e-4, 1), **(ON if stock_class is PPO else OFF), **settings}
+    settings["policy_kwargs"] = {**SMALL, **settings.get("policy_kwargs", {})}
+    policy = "MultiInputPolicy" if observed == "parts" else "MlpPolicy"
+    stock, ours = (cls(policy, env, seed=1, **copy.deepcopy(settings)) for cls in (stock_class, LEARNERS[stock_class]))
+    for model in (stock, ours):
+        model.set_logger(Logger(None, []))
+    stock.train = lambda **_: None
+    stock.learn(40)
+    del stock.train
+    name = "rollout_buffer" if stock_class is PPO else "replay_buffer"
+    setattr(ours, name, copy.deepcopy(getattr(stock, name)))
+    ours.set_parameters(copy.deepcopy(stock.get_parameters()))
+    stock.logger.dump()
+    assert ours.start_tracing() is None
+    return stock, ours
+
+
+def update_and_compare(stock, ours, progress):
+    for model in (stock, ours):
+        set_random_seed(int(progress * 100))
+        model._current_progress_remaining = progress
+        model.train() if isinstance(model, PPO) else model.train(gradient_steps=3, batch_size=16)
+    mine, theirs = ours.get_parameters(), stock.get_parameters()
+    for name in theirs:
+        if "optimizer" in name:
+            assert mine[name]["param_groups"] == theirs[name]["param_groups"]
+            mine[name], theirs[name] = mine[name]["state"], theirs[name]["state"]
+    torch.testing.assert_close(mine, theirs, rtol=1e-3, atol=2e-5)
+    assert dict(ours.logger.name_to_value) == pytest.approx(dict(stock.logger.name_to_value), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stock_class", "observed", "played", "settings"),
+    [
+        (PPO, "vector", "discrete", {}),
+        (PPO, "index", "multi", {"clip_range_vf": 0.02}),
+        (PPO, "parts", "binary", {"normalize_advantage": False}),
+        (PPO, "vector", "box", {"target_kl": 1e-3, "n_epochs": 6, "batch_size": 13}),
+        (PPO, "vector", "box", {"use_sde": True, "policy_kwargs": {"squash_output": True, "log_std_init": -2}}),
+        (
+            PPO,
+            "vector",
+            "discrete",
+            {"policy_kwargs": {"features_extractor_class": Unusual, "share_features_extractor": False}},
+        ),
+        (DQN, "vector", "discrete", {"n_steps": 3, "max_grad_norm": 0.3}),
+        (DQN, "parts", "discrete", {}),
+        (SAC, "vector", "box", {"target_update_interval": 2}),
+        (SAC, "index", "box", {"use_sde": True, "ent_coef": 0.1}),
+        (
+            SAC,
+            "vector",
+            "box",
+            {"policy_kwargs": {"features_extractor_class": Unusual, "share_features_extractor": True}},
+        ),
+        (TD3, "vector", "box", {}),
+        (DDPG, "parts", "box", {}),
+    ],
+)
+def test_traced_update_matches_stock(stock_class, observed, played, settings):
+    stock, ours = twins(stock_class, observed, played, settings)
+    before = ours.policy.parameters_to_vector()
+    for progress in (0.9, 0.5, 0.2):
+        update_and_compare(stock, ours, progress)
+    assert ours.tracer.obstacle is None
+    assert np.abs(ours.policy.parameters_to_vector() - before).max() > 1e-3
+    if "target_kl" in settings:
+        assert ours._n_updates < 3 * settings["n_epochs"]
+
+
+@pytest.mark.parametrize("through_numpy", [False, True])
+def test_a_policy_that_cannot_be_traced_still_matches_stock(through_numpy):
+    extractor = {"features_extractor_class": Branching, "features_extractor_kwargs": {"through_numpy": through_numpy}}
+    stock, ours = twins(PPO, "vector", "discrete", {"policy_kwargs": extractor})
+    update_and_compare(stock, ours, 0.5)
+    assert ours.tracer.obstacle
+
+
+def test_changes_that_a_callback_makes_between_updates_are_followed():
+    stock, ours = twins(PPO, "vector", "box", {})
+    update_and_compare(stock, ours, 0.9)
+    earlier = copy.deepcopy(stock.get_parameters())
+    stock.ent_coef = ours.ent_coef = 0.3
+    update_and_compare(stock, ours, 0.8)
+    for model in (stock, ours):
+        model.set_parameters(copy.deepcopy(earlier))
+    update_and_compare(stock, ours, 0.7)
+    assert ours.tracer
+    for model in (stock, ours):
+        model.policy.log_std.requires_grad_(False)
+    update_and_compare(stock, ours, 0.6)
+    assert not ours.tracer

@@ -1,0 +1,180 @@
+"""Small envs, networks and callbacks that the tests name in their configs."""
+
+import copy
+import os
+import time
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (36, 40, 3), np.uint8)
+OBSERVED = {
+    "vector": VECTOR,
+    "index": spaces.Discrete(5),
+    "image": IMAGE,
+    "dict": spaces.Dict({"camera": IMAGE, "state": VECTOR, "gear": spaces.Discrete(3)}),
+    "parts": spaces.Dict({"state": VECTOR, "gears": spaces.MultiDiscrete([3, 2])}),
+}
+PLAYED = {
+    "discrete": spaces.Discrete(3),
+    "multi": spaces.MultiDiscrete([3, 2]),
+    "binary": spaces.MultiBinary(3),
+    "box": spaces.Box(np.float32([-1, 0]), np.float32([1, 4])),
+}
+
+
+class Dice(gymnasium.Env):
+    """Seeded noise whose reward depends on the action. Episodes terminate by chance or are truncated at 6 steps."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, observed="vector", played="discrete", render_mode=None):
+        self.observation_space, self.action_space = copy.deepcopy((OBSERVED[observed], PLAYED[played]))
+        self.render_mode, self.seeds = render_mode, []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.seeds.append(seed)
+            self.observation_space.seed(seed)
+        self.age = 0
+        return self.observation_space.sample(), {"options": options}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.age += 1
+        reward = float(np.sum(action) + self.np_random.normal())
+        info = {"age": self.age, "is_success": reward > 1}
+        return self.observation_space.sample(), reward, self.np_random.random() < 0.12, self.age == 6, info
+
+    def render(self):
+        return np.full((16, 16, 3), self.age, np.uint8)
+
+    def add(self, first, second=0):
+        return self.age + first + second
+
+
+class Mimic(gymnasium.Env):
+    """Pays up to 1 for each of 5 steps, for an action that matches the observation. Chance earns about half."""
+
+    def __init__(self, continuous=False, scale=1.0):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,))
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.continuous, self.scale = continuous, scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self._next(), {}
+
+    def step(self, action):
+        self.age += 1
+        reward = 1 - abs(float(action[0]) - self.side / 2) if self.continuous else float(action == (self.side > 0))
+        return self._next(), reward, self.age == 5, False, {}
+
+    def _next(self):
+        self.side = self.np_random.choice([-1, 1])
+        return np.float32([(self.side + 3) * self.scale - 3])
+
+
+class Breaks(Dice):
+    """Misbehaves at its `at`-th step. With `once`, a file of that name makes it happen a single time."""
+
+    def __init__(self, how, at=30, once=None):
+        super().__init__()
+        self.how, self.at, self.once, self.count = how, at, once, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.count += 1
+        if self.count == self.at and not (self.once and os.path.exists(self.once)):
+            if self.once:
+                open(self.once, "w").close()
+            match self.how:
+                case "raise":
+                    raise KeyError("a bug of the user's")
+                case "drop":
+                    raise ConnectionResetError("reset by the peer")
+                case "hang":
+                    time.sleep(600)
+                case "die":
+                    os._exit(1)
+                case "poison":
+                    observation[1] = np.nan
+        return observation, reward, *rest
+
+
+class KeepsSeeds(gymnasium.Wrapper):
+    seeds = ()
+
+    def reset(self, *, seed=None, options=None):
+        self.seeds += () if seed is None else (seed,)
+        return super().reset(seed=seed)
+
+
+class Spy(BaseCallback):
+    """`Spy.last` is the newest one, with what it saw."""
+
+    def __init__(self, stop_at=None, fail_at=None, pause_s=0):
+        super().__init__()
+        Spy.last, self.stop_at, self.fail_at = self, stop_at, fail_at
+        self.pause_s = pause_s
+        self.steps, self.rollouts, self.weights, self.schedule = [], [], [], []
+
+    def _on_training_start(self):
+        self.first = copy.deepcopy(self.model.get_parameters())
+        if self.training_env.has_attr("seeds"):
+            self.seeds = [seeds[-1] for seeds in self.training_env.get_attr("seeds") if seeds]
+
+    def _on_rollout_start(self):
+        self.weights.append(copy.deepcopy(self.model.policy.state_dict()))
+        learning_rate = self.logger.name_to_value.get("train/learning_rate")
+        rate = getattr(self.model, "exploration_rate", None)
+        self.schedule.append((self.model.num_timesteps, self.model._n_updates, rate, learning_rate))
+        if self.fail_at is not None and self.model.num_timesteps >= self.fail_at:
+            raise RuntimeError("a bug in a callback")
+
+    def _on_step(self):
+        names = ("rewards", "dones", "infos", "new_obs", "actions", "buffer_actions", "clipped_actions")
+        seen = {name: copy.deepcopy(self.locals[name]) for name in names if name in self.locals}
+        self.steps.append({**seen, "counts": (self.n_calls, self.num_timesteps)})
+        return self.stop_at is None or self.num_timesteps < self.stop_at
+
+    def _on_rollout_end(self):
+        time.sleep(self.pause_s)
+        self.rollouts.append(copy.deepcopy(getattr(self.model, "rollout_buffer", None)))
+
+
+def spy(**arguments):
+    return "callbacks=[{" + ",".join(["_target_:toys.Spy", *(f"{k}:{v}" for k, v in arguments.items())]) + "}]"
+
+
+class Unusual(BaseFeaturesExtractor):
+    """Operators that have no NumPy kernel, buffers that change and random numbers."""
+
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 8)
+        nn = torch.nn
+        self.layers = nn.Sequential(
+            nn.Linear(3, 8, bias=False), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.1), nn.LayerNorm(8)
+        )
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+class Branching(BaseFeaturesExtractor):
+    """Cannot be traced: it looks at its data in Python."""
+
+    def __init__(self, observation_space, through_numpy=False):
+        super().__init__(observation_space, observation_space.shape[0])
+        self.through_numpy = through_numpy
+
+    def forward(self, observations):
+        if self.through_numpy:
+            return torch.tensor(np.tanh(observations.numpy()))
+        return observations.tanh() if observations.abs().max() < 1e6 else observations
