@@ -19,8 +19,7 @@ from .config.algorithm import Algorithm, Shell
 from .config.settings import Settings
 from .display import ProgressDisplay, say
 from .learners.build import build_model, set_threads, why_lock_step
-from .learners.feed import Fed, Feed
-from .learners.tracing import Traced
+from .learners.feed import Feed
 from .runs.keeper import Keeper
 from .scoring import Score, score
 from .watch import Stopped, Watch
@@ -46,25 +45,26 @@ class Job(BaseCallback):
             raise GymwireError(
                 f"eval.every cannot borrow the connections of a lock-step run ({self._lock_step}). Set eval.every=0 or eval.borrow=false."
             )
-        self.model = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
+        model: Any = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
+        self.model = model
         pool.begin()
-        keeper.attach(self.model, pool, watch)
+        keeper.attach(model, pool, watch)
         self.seconds = keeper.seconds
-        self.publisher = Publisher(self.model, len(pool.shards[0]), built_in=not self._lock_step)
-        if isinstance(self.model, Fed):
-            self.model.feed = Feed(self.model, pool, self.publisher, keeper.logs.episode, bool(callbacks), self.seconds)
+        self.publisher = Publisher(model, len(pool.shards[0]), built_in=not self._lock_step)
+        if not self._lock_step:
+            model.feed = Feed(model, pool, self.publisher, keeper.logs.episode, bool(callbacks), self.seconds)
             # The workers hold the episodes, so SB3 has nothing to reset.
-            self.model._last_obs = np.zeros(0)
-            pool.install(self.publisher.plan, self.model.action_noise)
+            model._last_obs = np.zeros(0)
+            pool.install(self.publisher.plan, model.action_noise)
         else:
-            env.seed(settings.seed + self.model.num_timesteps)
+            env.seed(settings.seed + model.num_timesteps)
             if settings.eval.episodes:
                 pool.install(self.publisher.plan)
         self._why_untraced = "traced=false" if not settings.traced else "the algorithm has no traced update"
-        if settings.traced and isinstance(self.model, Traced):
-            self._why_untraced = self.model.start_tracing()
-        self._threads = set_threads(self.model)
-        self._first_step = self.model.num_timesteps
+        if settings.traced and hasattr(model, "start_tracing"):
+            self._why_untraced = model.start_tracing()
+        self._threads = set_threads(model)
+        self._first_step = model.num_timesteps
         self._updating_since: float | None = None
 
     def run(self) -> tuple[dict[str, Any], Score | None]:
@@ -89,7 +89,7 @@ class Job(BaseCallback):
             raise
         finally:
             gc.unfreeze()
-        model.dump_logs()
+        keeper.logs.end(model)
         keeper.checkpoint()
         final = self._evaluate(borrow=True) if self.settings.eval.episodes else None
         return keeper.finish(final, self._path()), final
@@ -167,7 +167,7 @@ class Job(BaseCallback):
         threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
         say(f"  acting: {path['acting']}; updates: {path['updates']}, on {model.device} with {threads}")
         if isinstance(model, OffPolicyAlgorithm):
-            frequency, unit = model.train_freq  # pyright: ignore[reportGeneralTypeIssues]
+            frequency, unit = self.model.train_freq
             ratio = 1 if model.gradient_steps < 0 else model.gradient_steps / (frequency * model.n_envs)
             per = "transition" if model.gradient_steps < 0 or unit.value == "step" else "episode"
             say(f"  {ratio:g} updates per {per} (algo.gradient_steps={model.gradient_steps})")

@@ -32,7 +32,9 @@ class Watch:
         self.by_kind: Counter[str] = Counter()
         self.by_place: Counter[str] = Counter()
         self.has_reward = False
-        self.on_fault: Callable[[Fault], None] = lambda _: None
+        # Those that came before there was a log to write them to.
+        self.early: list[Fault] = []
+        self.on_fault: Callable[[Fault], None] = self.early.append
         self._printed: dict[str, float] = {}
         self._signal: int | None = None
 

@@ -5,13 +5,13 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
 import stable_baselines3
 from gymnasium import spaces
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
@@ -150,7 +150,7 @@ def _checked(cls: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
         try:
             value = _revive(name, written)
             if annotation is not inspect.Parameter.empty and not isinstance(annotation, str):
-                adapter = TypeAdapter(Annotated[annotation, Field()], config=ConfigDict(arbitrary_types_allowed=True))
+                adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
                 value = adapter.validate_python(value)
         except NotFound as error:
             raise GymwireError(f"{prefix}.{name}: {error}") from None

@@ -7,11 +7,14 @@ from typing import Any, cast
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,6 +25,21 @@ from .overrides import apply, parse, value_of
 from .settings import DEFAULT_ALGORITHM
 
 DEFAULT_ENV, DEFAULT_TUNING = "cartpole_ws", "tuning/ppo_cartpole"
+
+
+class _UserFiles(FileConfigSource):
+    """Hydra overlooks a `# @package` line that follows a byte order mark, as Windows editors write one."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "userfile"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        result.header = self._get_header_dict(
+            Path(self.path, self._normalize_file_name(config_path)).read_text("utf-8-sig")
+        )
+        return result
 
 
 def is_group(override: Override) -> bool:
@@ -78,7 +96,8 @@ def _load(name: str, choices: dict[str, str | None]) -> DictConfig:
     search_path = create_config_search_path("pkg://gymwire.conf")
     user_folder = Path("conf").resolve()
     if user_folder.is_dir():
-        search_path.prepend("user", f"file://{user_folder}")
+        SourcesRegistry.instance().register(_UserFiles)
+        search_path.prepend("user", f"userfile://{user_folder}")
     loader = ConfigLoaderImpl(search_path)
     try:
         primary = loader.repository.load_config(name)

@@ -68,7 +68,8 @@ def apply(config: DictConfig, overrides: Sequence[Override]) -> None:
         try:
             if override.is_delete():
                 parent, _, name = key.rpartition(".")
-                del (OmegaConf.select(config, parent) if parent else config)[name]
+                if isinstance(section := OmegaConf.select(config, parent), DictConfig) and name in section.keys():  # noqa: SIM118
+                    del section[name]
             else:
                 value = value_of(override)
                 merge = isinstance(value, dict) and OmegaConf.is_dict(_raw(config, key))

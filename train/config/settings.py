@@ -19,20 +19,20 @@ class Section(BaseModel):
 
 class EnvSettings(EnvRecipe):
     id: str = Field(description=EnvRecipe.model_fields["id"].description)  # pyright: ignore
-    replicas: int = Field(8, ge=1, le=65_536, description="environments in total, shared among the workers")
+    replicas: int = Field(default=8, ge=1, le=65_536, description="environments in total, shared among the workers")
 
 
 class RaySettings(Section):
-    address: str | None = Field(None, description="a running cluster to use (null: start a private one)")
+    address: str | None = Field(default=None, description="a running cluster to use (null: start a private one)")
 
 
 class EvalSettings(Section):
-    episodes: int = Field(20, ge=0, le=1_000_000, description="episodes per evaluation (0: none)")
-    every: int = Field(0, ge=0, description="steps between evaluations (0: only at the end)")
-    seed: int = Field(1_000_000, ge=0, description="the first episode's seed; the others count up from it")
-    max_steps: int = Field(10_000, ge=1, description="where an episode is stopped if the env has no time limit")
+    episodes: int = Field(default=20, ge=0, le=1_000_000, description="episodes per evaluation (0: none)")
+    every: int = Field(default=0, ge=0, description="steps between evaluations (0: only at the end)")
+    seed: int = Field(default=1_000_000, ge=0, description="the first episode's seed; the others count up from it")
+    max_steps: int = Field(default=10_000, ge=1, description="where an episode is stopped if the env has no time limit")
     borrow: bool | None = Field(
-        None, description="evaluate on the training connections (null: if replicas have endpoints of their own)"
+        default=None, description="evaluate on the training connections (null: if replicas have endpoints of their own)"
     )
 
     def seeds(self) -> range:
@@ -40,23 +40,25 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every_s: float = Field(60, ge=0, description="seconds between checkpoints")
-    keep: int = Field(3, ge=1, description="how many of the newest to keep")
+    every_s: float = Field(default=60, ge=0, description="seconds between checkpoints")
+    keep: int = Field(default=3, ge=1, description="how many of the newest to keep")
 
 
 class Settings(Section):
     env: EnvSettings
     algo: dict[str, Any] = Field(
-        {"_target_": DEFAULT_ALGORITHM}, description="algo.<name> is any argument of the SB3 algorithm"
+        default={"_target_": DEFAULT_ALGORITHM}, description="algo.<name> is any argument of the SB3 algorithm"
     )
-    steps: int = Field(100_000, ge=1, description="environment steps to train for")
-    seed: int = Field(0, ge=0, lt=2**32, description="seeds the policy, the replicas and their exploration")
-    normalize: bool = Field(False, description="normalise observations and rewards, as SB3's VecNormalize does")
-    device: str = Field("auto", description="the learner's device: auto, cpu, cuda or cuda:N")
-    traced: bool = Field(True, description="replay a recording of each update where that is faster than SB3's own")
-    callbacks: list[dict[str, Any]] = Field([], description="SB3 callbacks, as [{_target_: module.Class}]")
-    output: str | None = Field(None, description="the run folder, which must be new (null: one under runs/)")
-    storage: str | None = Field(None, description="a URL to mirror the run folder to, such as s3://bucket/run")
+    steps: int = Field(default=100_000, ge=1, description="environment steps to train for")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="seeds the policy, the replicas and their exploration")
+    normalize: bool = Field(default=False, description="normalise observations and rewards, as SB3's VecNormalize does")
+    device: str = Field(default="auto", description="the learner's device: auto, cpu, cuda or cuda:N")
+    traced: bool = Field(
+        default=True, description="replay a recording of each update where that is faster than SB3's own"
+    )
+    callbacks: list[dict[str, Any]] = Field(default=[], description="SB3 callbacks, as [{_target_: module.Class}]")
+    output: str | None = Field(default=None, description="the run folder, which must be new (null: one under runs/)")
+    storage: str | None = Field(default=None, description="a URL to mirror the run folder to, such as s3://bucket/run")
     workers: Placement = Placement()
     ray: RaySettings = RaySettings()
     eval: EvalSettings = EvalSettings()

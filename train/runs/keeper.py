@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ class Keeper:
             resumed,
         )
         self._state = archives.read(resumed, archives.STATE) if resumed else {}
-        self.seconds: Counter[str] = Counter(self._state.get("seconds", {}))
+        self.seconds: dict[str, float] = dict.fromkeys(("total", *_PARTS), 0.0) | self._state.get("seconds", {})
         self.evaluations: list[list[float]] = self._state.get("evaluations", [])
         self.evaluated_at: int = self._state.get("evaluated_at", 0)
         self.best_score = archives.read(folder.best).get("score") if folder.best.exists() else None
@@ -60,6 +59,8 @@ class Keeper:
         if self._resumed:
             archives.restore(self._resumed, model)
             (self.folder.path / "summary.json").unlink(missing_ok=True)
+        for fault in watch.early:
+            watch.on_fault(fault)
         self.folder.describe(self._config.stored())
 
     def close(self) -> None:
@@ -84,7 +85,9 @@ class Keeper:
         started, model = time.monotonic(), self._model
         if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
             raise GymwireError("Training diverged: the policy's weights are NaN or infinite, and were not saved.")
-        seconds = self.seconds + Counter({part: time.perf_counter() - since for part, since in self._running.items()})
+        seconds = self.seconds | {
+            part: self.seconds[part] + time.perf_counter() - at for part, at in self._running.items()
+        }
         with self.timing("checkpoints"):
             state = {"seconds": seconds, "evaluations": self.evaluations, "evaluated_at": self.evaluated_at}
             path = self.folder.checkpoint(model.num_timesteps)

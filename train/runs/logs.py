@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import (
     HumanOutputFormat,
     KVWriter,
@@ -47,7 +48,7 @@ class ProgressCsv(KVWriter):
     def __init__(self, path: Path, rows_to_keep: int) -> None:
         self._path, self.rows = path, rows_to_keep
         self._keys = [STEP_KEY]
-        self._last: dict[str, Any] = {}
+        self.last: dict[str, Any] = {}
         self._last_size = 0
         self._rewrite(self._keys)
 
@@ -57,13 +58,13 @@ class ProgressCsv(KVWriter):
         if new_keys := sorted(row.keys() - self._keys):
             self._file.close()
             self._rewrite(self._keys + new_keys)
-        if self._last.get(STEP_KEY) == step:
-            row = self._last | row
+        if self.last.get(STEP_KEY) == step:
+            row = self.last | row
             self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_size)
         else:
             self.rows += 1
-        self._last = row | {STEP_KEY: step}
-        self._last_size = self._file.write(_lines([[self._last.get(key) for key in self._keys]]).encode())
+        self.last = row | {STEP_KEY: step}
+        self._last_size = self._file.write(_lines([[self.last.get(key) for key in self._keys]]).encode())
         self._file.flush()
 
     def close(self) -> None:
@@ -75,7 +76,7 @@ class ProgressCsv(KVWriter):
         rows = [{key: _number_or_text(row.get(key)) for key in self._keys} for row in old]
         write_text(self._path, _lines([self._keys, *(row.values() for row in rows)]))
         if rows:
-            self._last, self._last_size = rows[-1], len(_lines([rows[-1].values()]).encode())
+            self.last, self._last_size = rows[-1], len(_lines([rows[-1].values()]).encode())
         self._file = self._path.open("ab")
 
 
@@ -115,6 +116,15 @@ class Logs:
         """Leaves what the algorithm has recorded for its own next row."""
         for writer in self.logger.output_formats:
             writer.write(values, dict.fromkeys(values, ("",)), step)
+
+    def end(self, model: BaseAlgorithm) -> None:
+        """Make sure that the last step has a row, with the figures of the last update if it has none yet."""
+        row = self._progress.last
+        if row.get(STEP_KEY) != model.num_timesteps:
+            model.dump_logs()
+        else:
+            pending = self.logger.name_to_value.items()
+            self.record_now(model.num_timesteps, {key: value for key, value in pending if row.get(key) in (None, "")})
 
     def flush(self) -> None:
         self._episodes.flush()
