@@ -1,0 +1,122 @@
+"""Starting simulators, Gymwire and peers, and reading off their speed."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from workloads import LATENCY_MS, WIRE, Workload, memory_mib
+
+HERE = Path(__file__).resolve().parent
+RUN = [sys.executable, str(HERE.parent / "train" / "run.py")]
+PEERS = HERE.parent / ".venv-peers"
+# RLlib starts a stock Ray, which calls cloud metadata hosts. In here nothing gets out.
+_ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+def options(description: str, parts: Sequence[str] = (), with_peers: bool = False) -> argparse.Namespace:
+    """Read the command line. With peers, install them and go on in a network namespace that has only loopback."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--simulator", help="a script to run in place of the bundled simulator, with its options")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if with_peers and not given.isolated:
+        if not (PEERS / "ready").exists():
+            subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
+            subprocess.run([PEERS / "bin/python", "-m", "pip", "install", "-qr", HERE / "peers.txt"], check=True)
+            (PEERS / "ready").touch()
+        os.execvp(_ISOLATE[0], [*_ISOLATE, sys.executable, *sys.argv, "--isolated"])
+    return given
+
+
+@contextlib.contextmanager
+def simulator(
+    script: str | None, task: str = "cartpole", *arguments: Any, latency_ms: float = LATENCY_MS
+) -> Iterator[str]:
+    program = [script] if script else ["-m", "gymwire.envs.examples.simulator"]
+    command = [sys.executable, *program, task, "--latency-ms", str(latency_ms), *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            yield f"ws://127.0.0.1:{process.stdout.readline().split()[1]}"
+        finally:
+            process.kill()
+
+
+@dataclass
+class Result:
+    # In steady state: from the first row that was logged after an update, to the last.
+    steps_per_second: float
+    memory_mib: float
+    summary: dict[str, Any] | None = None
+    first_step_s: float = 0
+    command_s: float = 0
+
+
+def overrides_for(workload: Workload, url: str) -> list[str]:
+    env = workload.env
+    words = (
+        ["env.id=gymwire.envs.examples.cartpole:CartPole", f"env.connection.url={url}"]
+        if env == WIRE
+        else [f"env.id={env}"]
+    )
+    words += [
+        f"algo={workload.algo.lower()}",
+        f"env.replicas={workload.replicas}",
+        f"steps={workload.steps * workload.longer}",
+    ]
+    return words + [f"algo.{key}={json.dumps(value).replace(chr(34), '')}" for key, value in workload.settings.items()]
+
+
+def gymwire(*overrides: str, output: Path | None = None, **environment: str) -> Result:
+    """One `train/run.py` command, without the final evaluation unless the overrides ask for it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, started, memory, first = output or Path(scratch, "run"), time.perf_counter(), 0.0, 0.0
+        command = [*RUN, "eval.episodes=0", f"output={folder}", *overrides]
+        with subprocess.Popen(
+            command, cwd=HERE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+        ) as job:
+            for line in job.stdout:
+                if "steps/s |" in line and not first:
+                    first, memory = time.perf_counter() - started, memory_mib(psutil.Process(job.pid))
+        if job.returncode:
+            raise SystemExit(f"{command} failed")
+        command_s = time.perf_counter() - started
+        events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+        rows = events.Scalars("train/learning_rate") if "train/learning_rate" in events.Tags()["scalars"] else []
+        speed = (rows[-1].step - rows[0].step) / (rows[-1].wall_time - rows[0].wall_time) if len(rows) > 1 else 0
+        return Result(speed, memory, json.loads((folder / "summary.json").read_text()), first, command_s)
+
+
+def peer(name: str, workload: str, url: str = "-", *more: Any) -> Result:
+    python = sys.executable if name == "ray-vec-env" else PEERS / "bin/python"
+    started = time.perf_counter()
+    done = subprocess.run(
+        [python, HERE / "peer.py", name, workload, url, *map(str, more)], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise SystemExit(f"{name} failed on {workload}:\n{done.stderr}")
+    report = next(line for line in done.stdout.splitlines() if line.startswith('{"steps_per_second"'))
+    return Result(**json.loads(report), command_s=time.perf_counter() - started)
+
+
+def row(*cells: Any) -> None:
+    print(
+        "| " + " | ".join(f"{cell:,.0f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))

@@ -1,0 +1,101 @@
+"""The workloads, and what measuring them takes in any virtual environment. Imports nothing from Gymwire."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import psutil
+
+WIRE = "wire"
+LATENCY_MS = 20
+
+
+@dataclass
+class Workload:
+    env: str
+    replicas: int
+    # How many steps a peer runs. Gymwire runs `longer` times as many, so that both take a while.
+    steps: int
+    settings: dict[str, Any]
+    target: float
+    peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
+    algo: str = "PPO"
+    longer: int = 4
+
+
+WIDE = dict(n_steps=128, batch_size=2048, n_epochs=4)
+DQN_ZOO = dict(learning_rate=2.3e-3, batch_size=64, buffer_size=100_000, learning_starts=1000, train_freq=256)
+DQN_ZOO |= dict(target_update_interval=10, gradient_steps=128, exploration_fraction=0.16, exploration_final_eps=0.04)
+DQN_ZOO |= dict(policy_kwargs=dict(net_arch=[256, 256]))
+
+WORKLOADS = {
+    "wire-64": Workload(WIRE, 64, 3 * 8192, WIDE, 3, longer=2),
+    "wire-256": Workload(WIRE, 256, 3 * 32768, WIDE, 4, ("sb3", "sbx"), longer=2),
+    "stock": Workload("CartPole-v1", 8, 3 * 16384, dict(n_steps=2048, batch_size=64, n_epochs=10), 2),
+    "zoo": Workload("CartPole-v1", 8, 120 * 256, dict(n_steps=32, batch_size=256, n_epochs=20), 2),
+    "wide": Workload("CartPole-v1", 64, 24 * 8192, WIDE, 2),
+    "dqn": Workload("CartPole-v1", 1, 48 * 256, DQN_ZOO, 1, ("sb3",), "DQN", longer=2),
+    "sac": Workload("Pendulum-v1", 1, 1600, dict(learning_rate=1e-3), 1, ("sb3",), "SAC", longer=2),
+    "images": Workload(
+        "workloads:Pixels", 8, 4 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=2
+    ),
+    "vec-env": Workload(WIRE, 64, 3 * 8192, WIDE, 1, ("sb3",), longer=1),
+}
+
+
+class Pixels(gymnasium.Env):
+    """Move a square to the left edge of a 64x64 image."""
+
+    def __init__(self) -> None:
+        self.observation_space = gymnasium.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.x, self.age = int(self.np_random.integers(8, 48)), 0
+        return self._image(), {}
+
+    def step(self, action: int) -> Any:
+        self.x, self.age = min(self.x + (1 if action else -1), 56), self.age + 1
+        return self._image(), -0.1, self.x == 0, self.age == 100, {}
+
+    def _image(self) -> np.ndarray:
+        image = np.zeros((64, 64, 3), np.uint8)
+        image[28:36, self.x : self.x + 8] = 255
+        return image
+
+
+class BlockingCartPole(gymnasium.Env):
+    """The client that a user of SB3 would write for the simulator."""
+
+    def __init__(self, url: str) -> None:
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))
+        self.action_space = gymnasium.spaces.Discrete(2)
+        self.url, self.socket = url, None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        from websockets.sync.client import connect
+
+        self.socket = self.socket or connect(self.url, compression=None, ping_interval=None, open_timeout=60)
+        return self._ask({"action_type": "env.reset", "seed": seed})[0], {}
+
+    def step(self, action: int) -> Any:
+        return self._ask({"action_type": "cartpole.push", "direction": ("left", "right")[int(action)]})
+
+    def _ask(self, request: dict[str, Any]) -> Any:
+        self.socket.send(json.dumps(request))
+        frame = json.loads(self.socket.recv())
+        state = np.float32([frame[key] for key in ("x", "x_dot", "theta", "theta_dot")])
+        return state, frame["reward"], frame["terminated"], frame["truncated"], {}
+
+
+def memory_mib(root: psutil.Process) -> float:
+    """The PSS of a process and all its descendants."""
+    total = 0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 2**20
