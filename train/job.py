@@ -18,7 +18,7 @@ from ..workers.vec_env import PoolVecEnv
 from .config.algorithm import Algorithm, Shell
 from .config.settings import Settings
 from .display import ProgressDisplay, say
-from .learners.build import build_model, set_threads, why_lock_step
+from .learners.build import build_model, tune_process, why_lock_step
 from .learners.feed import Feed
 from .runs.keeper import Keeper
 from .scoring import Score, score
@@ -60,10 +60,10 @@ class Job(BaseCallback):
             env.seed(settings.seed + model.num_timesteps)
             if settings.eval.episodes:
                 pool.install(self.publisher.plan)
-        self._why_untraced = "traced=false" if not settings.traced else "the algorithm has no traced update"
-        if settings.traced and hasattr(model, "start_tracing"):
+        self._why_untraced = "traced=false" if not settings.traced else "lock-step"
+        if settings.traced and not self._lock_step:
             self._why_untraced = model.start_tracing()
-        self._threads = set_threads(model)
+        self._threads = tune_process(model)
         self._first_step = model.num_timesteps
         self._updating_since: float | None = None
 

@@ -1,5 +1,6 @@
 """Observations in bulk: an array, or a dict or tuple of them, as the space has it."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -47,3 +48,11 @@ def by_key(batch: Batch) -> dict[str, Any]:
     if isinstance(batch, spaces.Dict):
         return batch.spaces
     return batch if isinstance(batch, dict) else {"": batch}
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and every new batch then pays for its page faults."""
+    mmap_threshold, trim_threshold = -3, -1
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 32 * 2**20)
+        mallopt(trim_threshold, 256 * 2**20)

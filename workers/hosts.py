@@ -57,6 +57,8 @@ def answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any
         return getattr(worker, method)(*arguments), None
     except Exception as error:
         return None, error
+    except SystemExit as stop:
+        return None, GymwireError(f"The env called {stop!r}.")
 
 
 class LocalHost:

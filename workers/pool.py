@@ -11,6 +11,7 @@ from .hosts import Host, LocalHost, NoRoom, Placement, Reply, WorkerLost
 from .replica import Fault, Plan
 from .rollouts import Fragment, Request
 from .scheduler import Times
+from .session import is_private
 from .trials import Trial
 from .worker import News
 
@@ -158,9 +159,10 @@ class Pool:
     def _new_host(self, number: int, placement: Placement) -> Host:
         if not self._count:
             return LocalHost(self.shards[0], self._check)
-        from .remote import RayHost
+        from .direct import DirectHost, RayHost
 
-        return RayHost(number, self.shards[number], placement, self._check, replaces=self._generations[number] > 0)
+        host = DirectHost if is_private() else RayHost
+        return host(number, self.shards[number], placement, self._check, replaces=self._generations[number] > 0)
 
     def _set_up(self, numbers: Sequence[int]) -> Any:
         """Start new workers. Returns the spaces of their envs."""

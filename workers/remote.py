@@ -9,13 +9,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Client
 from typing import Any
 
 import cloudpickle
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError
 
 from ..envs.errors import GymwireError
+from .batches import keep_freed_memory
 from .hosts import NoRoom, Placement, Reply, WorkerLost, answer
 from .scheduler import describe_bug
 from .session import Origin, origin
@@ -35,6 +37,7 @@ class GymwireWorker:
             os.chdir(origin.folder)
             os.environ.update(origin.environment)
             sys.path[:] = dict.fromkeys([*origin.path, *sys.path])
+        keep_freed_memory()
         self._worker = Worker(number, indices, self._check)
         self._closing = False
         self._busy, self._telling = threading.Lock(), threading.Lock()
@@ -44,7 +47,10 @@ class GymwireWorker:
 
     def call(self, method: str, shared: bytes, own: bytes) -> bytes:
         with self._busy:
-            result, error = answer(self._worker, method, (*pickle.loads(shared), *pickle.loads(own)))
+            try:
+                result, error = answer(self._worker, method, (*pickle.loads(shared), *pickle.loads(own)))
+            except Exception as obstacle:
+                result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
             if method == "install":
                 gc.freeze()
         news = self.news()
@@ -56,6 +62,18 @@ class GymwireWorker:
             about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
             reply = cloudpickle.dumps(Reply(None, GymwireError(f"A worker's {method} ended with {about}"), news))
         return reply
+
+    def dial(self, path: str) -> bool:
+        """Take calls over a Unix socket too."""
+
+        def serve() -> None:
+            with line, contextlib.suppress(EOFError, OSError):
+                while True:
+                    line.send_bytes(self.call(*pickle.loads(line.recv_bytes())))
+
+        line = Client(path)
+        threading.Thread(target=serve, name="gymwire-calls", daemon=True).start()
+        return True
 
     def news(self) -> News:
         with self._telling:
@@ -88,6 +106,7 @@ class RayHost:
                 scheduling_strategy="SPREAD",
                 # One call at a time, beside a request for news and one to close.
                 max_concurrency=3,
+                enable_task_events=False,
             )
             .remote(number, indices, origin())
         )
@@ -107,12 +126,12 @@ class RayHost:
         return ray.put(payload) if receivers > 1 and len(payload) > INLINE_BYTES else payload
 
     def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
-        self._reply = self._actor.call.remote(method, shared, cloudpickle.dumps(own))
+        self._deliver(method, shared, cloudpickle.dumps(own))
         self._heard, self._silence_s = time.monotonic(), silence_s
 
     def poll(self) -> Reply | News | None:
-        if (reply := self._get(self._reply, POLL_S)) is not None:
-            return pickle.loads(reply)
+        if reply := self._receive():
+            return reply
         news = self._get(self._asked_for_news, 0) if self._asked_for_news else None
         if news or not self._asked_for_news:
             self._asked_for_news = self._actor.news.remote()
@@ -129,15 +148,18 @@ class RayHost:
         finally:
             ray.kill(self._actor)
 
+    def _deliver(self, method: str, shared: Any, own: bytes) -> None:
+        self._reply = self._actor.call.remote(method, shared, own)
+
+    def _receive(self) -> Reply | None:
+        reply = self._get(self._reply, POLL_S)
+        return reply and pickle.loads(reply)
+
     def _get(self, reference: Any, timeout_s: float) -> Any:
         try:
             return ray.get(reference, timeout=timeout_s)
         except GetTimeoutError:
             return None
-        except RayTaskError as error:
-            raise GymwireError(
-                f"A worker could not take a call: {error.cause!r}. Can it import your modules?"
-            ) from None
         except RayError as error:
             raise WorkerLost(f"its process or its node is gone ({type(error).__name__})") from None
 

@@ -41,6 +41,15 @@ def origin() -> Origin | None:
     return Origin(os.getcwd(), [entry or os.getcwd() for entry in sys.path], environment)
 
 
+def is_private() -> bool:
+    return _is_private
+
+
+def short_temp_root() -> str:
+    """A socket's path may not pass 107 bytes, which a long TMPDIR would break."""
+    return tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
+
+
 def inside_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
@@ -125,11 +134,9 @@ def _private() -> Iterator[None]:
         "RAY_task_events_report_interval_ms": "0",
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    # Ray's socket paths may not pass 107 bytes, which a long TMPDIR would break.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
     with (
         _environment(**settings),
-        tempfile.TemporaryDirectory(prefix="gymwire-", dir=parent, ignore_cleanup_errors=True) as home,
+        tempfile.TemporaryDirectory(prefix="gymwire-", dir=short_temp_root(), ignore_cleanup_errors=True) as home,
     ):
         import ray
         from ray._private import ray_constants
@@ -142,7 +149,8 @@ def _private() -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
             with _environment(HOME=home):
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=home)
+                # Ray opens its own folder to all users, so that goes inside our closed one.
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=f"{home}/ray")
             _is_private = True
             yield
         finally:

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
@@ -22,7 +22,11 @@ def twins(stock_class, observed, played, settings):
     """A stock model and a traced one, with the same weights and the same full buffer."""
     torch.set_num_threads(1)
     env = make_vec_env(Dice, 2, env_kwargs={"observed": observed, "played": played})
-    settings = {"learning_rate": LinearSchedule(3e-3, 1e-4, 1), **(ON if stock_class is PPO else OFF), **settings}
+    settings = {
+        "learning_rate": LinearSchedule(3e-3, 1e-4, 1),
+        **{PPO: ON, A2C: {"n_steps": 20}}.get(stock_class, OFF),
+        **settings,
+    }
     settings["policy_kwargs"] = {**SMALL, **settings.get("policy_kwargs", {})}
     policy = "MultiInputPolicy" if observed == "parts" else "MlpPolicy"
     stock, ours = (cls(policy, env, seed=1, **copy.deepcopy(settings)) for cls in (stock_class, LEARNERS[stock_class]))
@@ -31,7 +35,7 @@ def twins(stock_class, observed, played, settings):
     stock.train = lambda **_: None
     stock.learn(40)
     del stock.train
-    name = "rollout_buffer" if stock_class is PPO else "replay_buffer"
+    name = "rollout_buffer" if stock_class in (PPO, A2C) else "replay_buffer"
     setattr(ours, name, copy.deepcopy(getattr(stock, name)))
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     stock.logger.dump()
@@ -43,7 +47,7 @@ def update_and_compare(stock, ours, progress):
     for model in (stock, ours):
         set_random_seed(int(progress * 100))
         model._current_progress_remaining = progress
-        model.train() if isinstance(model, PPO) else model.train(gradient_steps=3, batch_size=16)
+        model.train() if isinstance(model, PPO | A2C) else model.train(gradient_steps=3, batch_size=16)
     mine, theirs = ours.get_parameters(), stock.get_parameters()
     for name in theirs:
         if "optimizer" in name:
@@ -67,6 +71,8 @@ def update_and_compare(stock, ours, progress):
             "discrete",
             {"policy_kwargs": {"features_extractor_class": Unusual, "share_features_extractor": False}},
         ),
+        (A2C, "vector", "discrete", {"ent_coef": 0.01}),
+        (A2C, "vector", "box", {"normalize_advantage": True, "use_rms_prop": False}),
         (DQN, "vector", "discrete", {"n_steps": 3, "max_grad_norm": 0.3}),
         (DQN, "parts", "discrete", {}),
         (SAC, "vector", "box", {"target_update_interval": 2}),

@@ -120,7 +120,7 @@ def test_the_users_yaml_is_found_and_wins(tmp_path, save):
 
 def test_schedules_and_policy_kwargs_come_from_plain_values():
     schedule = "{_target_:stable_baselines3.common.utils.LinearSchedule,start:0.3,end:0.1,end_fraction:0.5}"
-    network = "algo.policy_kwargs={net_arch:{pi:[7],vf:[5]},activation_fn:torch.nn.ELU,optimizer_class:RMSprop}"
+    network = "algo.policy_kwargs={net_arch:{pi:[7],vf:[5]},activation_fn:torch.nn.ELU,optimizer_class:SGD}"
     summary = train(
         "env.id=toys:Dice",
         "steps=64",

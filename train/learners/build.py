@@ -9,12 +9,13 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from threadpoolctl import threadpool_limits
 
-from ...workers.batches import by_key
+from ...workers.batches import by_key, keep_freed_memory
 from ..config.algorithm import Algorithm
-from .ppo import A2CLearner, PPOLearner
+from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
 
 LEARNERS = {PPO: PPOLearner, A2C: A2CLearner, DQN: DQNLearner, SAC: SACLearner, TD3: TD3Learner, DDPG: DDPGLearner}
@@ -66,8 +67,13 @@ def work_per_update(model: BaseAlgorithm) -> float:
     return batch * weights
 
 
-def set_threads(model: BaseAlgorithm) -> int:
-    """The workers are idle during an update, so a large one may have their cores."""
+def tune_process(model: BaseAlgorithm) -> int:
+    """Suit the process to the model's updates. Returns the number of threads that they use."""
+    for module in model.policy.modules():
+        if type(module) is NatureCNN:
+            module.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+    keep_freed_memory()
+    # The workers are idle during an update, so a large one may have their cores.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, MAX_THREADS) if work_per_update(model) >= THREADS_PAY else 1
     traced = bool(getattr(model, "tracer", None))

@@ -13,6 +13,7 @@ from ...workers.batches import Batch, by_key, each, take
 from ...workers.heads import Publisher, moments_of, observation_statistics
 from ...workers.pool import Pool
 from ...workers.rollouts import Episode, Fragment, Request
+from .tracing import Traced
 
 
 class Rows:
@@ -116,10 +117,10 @@ class Feed:
         return scaled
 
 
-class Fed(BaseAlgorithm):
+class Fed(Traced):
     """What the learners add to SB3's classes is left out of `save`, so that plain SB3 can load the file."""
 
     feed: Feed
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "feed", "tracer", "_rows"]
+        return [*super()._excluded_save_params(), "feed", "_rows"]

@@ -1,6 +1,7 @@
 """Filling SB3's RolloutBuffer from one fragment."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,11 @@ from .feed import Fed, Rows
 # Observation values per forward pass: large enough to be fast, small enough to stay in the cache.
 CHUNK_VALUES = 2**21
 CHUNK_ROWS = 2048
+
+
+class _Chunk(NamedTuple):
+    observations: Any
+    actions: Any
 
 
 class OnPolicyLearner(Fed, OnPolicyAlgorithm):
@@ -35,8 +41,9 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
         buffer.episode_starts[0], buffer.episode_starts[1:] = fragment.starts, rows.dones[:-1]
         # The value of what follows the fragment, and of what follows each truncation, comes from the same pass.
         truncations = np.flatnonzero(fragment.truncated[fragment.ending_index()])
-        flat = each(lambda seen: seen.reshape(-1, *seen.shape[2:]), rows.seen)
-        values, log_probs = self._assess(join([flat, take(rows.last_seen, truncations)]), buffer.actions)
+        flat = each(lambda stored: stored.reshape(-1, *stored.shape[2:]), buffer.observations)
+        others = join([take(rows.seen, -1), take(rows.last_seen, truncations)])
+        values, log_probs = self._assess(flat, others, buffer.actions.reshape(-1, buffer.action_dim))
         stored, following, terminal = np.split(values, [buffer.values.size, buffer.values.size + self.n_envs])
         buffer.values[:] = stored.reshape(buffer.values.shape)
         buffer.log_probs[:] = log_probs[: buffer.log_probs.size].reshape(buffer.log_probs.shape)
@@ -85,25 +92,36 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
                 return False
         return True
 
-    def _assess(self, observations: Batch, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The value of each observation, and the log-probability of the actions that the first ones got."""
-        count = len(next(iter(by_key(observations).values())))
-        padded = np.zeros((count, actions.shape[-1]), np.float32)
-        padded[: actions.size // actions.shape[-1]] = actions.reshape(-1, actions.shape[-1])
-        row_values = sum(part[0].size for part in by_key(observations).values())
-        size = min(max(CHUNK_VALUES // row_values, 1), CHUNK_ROWS)
-        chunks = [
-            self._evaluate(take(observations, slice(start, start + size)), padded[start : start + size])
-            for start in range(0, count, size)
-        ]
-        values, log_probs = np.concatenate(chunks, axis=1)
-        return values, log_probs
+    def _assess(self, observations: Batch, others: Batch, actions: np.ndarray) -> np.ndarray:
+        """The values of the observations and then of the others, and in a second row, the actions' log-probabilities."""
+        count = len(actions) + len(next(iter(by_key(others).values())))
+        # Chunks of one size for the whole run, so that one recording serves them all.
+        usual, row_values = len(actions) + 2 * self.n_envs, sum(part[0].size for part in by_key(observations).values())
+        size = math.ceil(usual / math.ceil(usual / min(max(CHUNK_VALUES // row_values, 1), CHUNK_ROWS)))
+        rows = math.ceil(count / size) * size
 
-    @torch.no_grad()
-    def _evaluate(self, observations: Batch, actions: np.ndarray) -> np.ndarray:
-        tensors = each(lambda array: torch.as_tensor(array, device=self.device), (observations, actions))
-        values, log_probs, _ = self.evaluate(*tensors)
-        return torch.stack([values, log_probs]).cpu().numpy()
+        def padded(*parts: np.ndarray) -> np.ndarray:
+            shape = parts[0].shape[1:]
+            parts = tuple(part.reshape(-1, *shape) for part in parts)
+            return np.concatenate([*parts, np.zeros((rows - sum(map(len, parts)), *shape), parts[0].dtype)])
+
+        whole, tracer, results = (
+            (each(padded, observations, others), padded(actions).astype(np.float32)),
+            self.current_tracer(),
+            [],
+        )
+        for start in range(0, rows, size):
+            chunk = take(whole, slice(start, start + size))
+            if tracer:
+                results.append(tracer.run(self._score, _Chunk(*chunk), size=2 * size).reshape(2, size).copy())
+            else:
+                tensors = each(lambda array: torch.as_tensor(array, device=self.device), chunk)
+                results.append(torch.stack(self._score(_Chunk(*tensors))).cpu().numpy())
+        return np.concatenate(results, axis=1)[:, :count]
+
+    def _score(self, chunk: _Chunk, *_: Any) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return list(self.evaluate(*chunk)[:2])
 
     def evaluate(self, observations: Any, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Values, log-probabilities and the entropy, or SB3's estimate of it, for actions as the buffer has them."""

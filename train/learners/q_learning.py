@@ -9,10 +9,10 @@ from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common.utils import polyak_update
 
 from .off_policy import OffPolicyLearner
-from .tracing import FlatAdam, Traced, Tracer, sampled_as_arrays
+from .tracing import Tracer, sampled_as_arrays
 
 
-class _QLearner(Traced, OffPolicyLearner):
+class _QLearner(OffPolicyLearner):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         tracer = self.current_tracer()
         if not tracer:
@@ -27,18 +27,11 @@ class _QLearner(Traced, OffPolicyLearner):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for name, values in means.items():
             if values:
-                self.logger.record(f"train/{name}", np.mean(values))
+                self.logger.record(f"train/{name}", float(np.mean(values)))
         return None
 
     def _train_on(self, batches: Iterator[Any], tracer: Tracer) -> dict[str, list[float]]:
         raise NotImplementedError
-
-    def _descend(self, which: int, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
-        assert self.tracer
-        adam: FlatAdam = self.tracer.adams[which]
-        norm = adam.differentiate(loss, max_norm)
-        adam.apply()
-        return norm
 
 
 def _target(batch: Any, gamma: torch.Tensor, next_value: torch.Tensor) -> torch.Tensor:
@@ -66,17 +59,18 @@ class DQNLearner(_QLearner, DQN):
         losses = []
         for batch in batches:
             self._n_updates += 1
-            tracer.adams[0].advance()
+            tracer.optimizers[0].advance()
             losses.append(tracer.run(self._update, batch, (self.gamma, self.max_grad_norm))[0])
         return {"loss": losses}
 
     def _update(self, batch: Any, numbers: Any) -> list[torch.Tensor]:
+        assert self.tracer
         gamma, max_norm = numbers
         with torch.no_grad():
             target = _target(batch, gamma, self.q_net_target(batch.next_observations).amax(1, keepdim=True))
         chosen = self.q_net(batch.observations).gather(1, batch.actions.long())
         loss = torch.nn.functional.smooth_l1_loss(chosen, target)
-        return [loss, self._descend(0, loss, max_norm)]
+        return [loss, self.tracer.descend(0, loss, max_norm)]
 
 
 class SACLearner(_QLearner, SAC):
@@ -87,15 +81,16 @@ class SACLearner(_QLearner, SAC):
         results, numbers = [], (self.gamma, float(self.target_entropy))
         for index, batch in enumerate(batches):
             self._n_updates += 1
-            for adam in tracer.adams:
-                adam.advance()
-            results.append(tracer.run(self._update, batch, numbers))
+            for optimizer in tracer.optimizers:
+                optimizer.advance()
+            results.append(tracer.run(self._update, batch, numbers).tolist())
             if index % self.target_update_interval == 0:
                 tracer.run(self._follow, None, (self.tau,))
         names = ("ent_coef", "actor_loss", "critic_loss", "ent_coef_loss")[: 4 if self.ent_coef_optimizer else 3]
         return {name: [result[at] for result in results] for at, name in enumerate(names)}
 
     def _update(self, batch: Any, numbers: Any) -> list[torch.Tensor]:
+        assert self.tracer
         gamma, target_entropy = numbers
         if self.use_sde:
             self.actor.reset_noise()
@@ -105,17 +100,17 @@ class SACLearner(_QLearner, SAC):
         else:
             weight = self.log_ent_coef.detach().exp()
             weight_loss = -(self.log_ent_coef * (log_probs.detach() + target_entropy)).mean()
-            self._descend(2, weight_loss)
+            self.tracer.descend(2, weight_loss)
 
         with torch.no_grad():
             next_actions, next_log_probs = self.actor.action_log_prob(batch.next_observations)
             next_value = _least(self.critic_target(batch.next_observations, next_actions))
             target = _target(batch, gamma, next_value - weight * next_log_probs[:, None])
         critic_loss = 0.5 * _squared_errors(self.critic(batch.observations, batch.actions), target)
-        self._descend(1, critic_loss)
+        self.tracer.descend(1, critic_loss)
 
         actor_loss = (weight * log_probs[:, None] - _least(self.critic(batch.observations, actions))).mean()
-        return [weight, actor_loss, critic_loss, weight_loss, self._descend(0, actor_loss)]
+        return [weight, actor_loss, critic_loss, weight_loss, self.tracer.descend(0, actor_loss)]
 
     def _follow(self, _: None, numbers: Any) -> list[torch.Tensor]:
         _blend(self.critic, self.critic_target, *numbers)
@@ -131,26 +126,28 @@ class TD3Learner(_QLearner, TD3):
         actor_losses, critic_losses = [], []
         for batch in batches:
             self._n_updates += 1
-            tracer.adams[1].advance()
+            tracer.optimizers[1].advance()
             numbers = (self.gamma, self.target_policy_noise, self.target_noise_clip)
             critic_losses.append(tracer.run(self._update_critic, batch, numbers)[0])
             if self._n_updates % self.policy_delay == 0:
-                tracer.adams[0].advance()
+                tracer.optimizers[0].advance()
                 actor_losses.append(tracer.run(self._update_actor, batch, (self.tau,))[0])
         return {"actor_loss": actor_losses, "critic_loss": critic_losses}
 
     def _update_critic(self, batch: Any, numbers: Any) -> list[torch.Tensor]:
+        assert self.tracer
         gamma, spread, limit = numbers
         with torch.no_grad():
             noise = (torch.empty_like(batch.actions).normal_() * spread).clamp(-limit, limit)
             next_actions = (self.actor_target(batch.next_observations) + noise).clamp(-1, 1)
             target = _target(batch, gamma, _least(self.critic_target(batch.next_observations, next_actions)))
         loss = _squared_errors(self.critic(batch.observations, batch.actions), target)
-        return [loss, self._descend(1, loss)]
+        return [loss, self.tracer.descend(1, loss)]
 
     def _update_actor(self, batch: Any, numbers: Any) -> list[torch.Tensor]:
+        assert self.tracer
         loss = -self.critic.q1_forward(batch.observations, self.actor(batch.observations)).mean()
-        norm = self._descend(0, loss)
+        norm = self.tracer.descend(0, loss)
         _blend(self.critic, self.critic_target, *numbers)
         _blend(self.actor, self.actor_target, *numbers)
         polyak_update(self.critic_batch_norm_stats, self.critic_batch_norm_stats_target, 1.0)

@@ -1,127 +1,83 @@
-"""Running an update as a recorded graph, on SB3's own parameters and optimiser state."""
+"""Running a learner's functions as recorded graphs, on SB3's own parameters and optimiser state."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 
 from ...workers.batches import each
 from ...workers.graphs.record import Untraceable, record
+from .optimizers import FlatOptimizer
 
-MAX_RESULTS = 8
+Function = Callable[..., Sequence[torch.Tensor]]
 
 
-class FlatAdam:
-    """Adam over one flat vector. The parameters and the optimiser's state become views of it, so they stay current."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self.parameters: list[torch.Tensor] = optimizer.param_groups[0]["params"]
-        states = [optimizer.state[parameter] for parameter in self.parameters]
-        self._steps = torch.tensor([float(state.get("step", 0)) for state in states])
-        self._weights, self.gradient, self._mean, self._square = (
-            torch.zeros(sum(parameter.numel() for parameter in self.parameters)) for _ in range(4)
-        )
-        start = 0
-        for parameter, state, step in zip(self.parameters, states, self._steps, strict=True):
-            places = slice(start, start := start + parameter.numel())
-            parameter.data = self._weights[places].view_as(parameter).copy_(parameter.data)
-            for name, flat in (("exp_avg", self._mean), ("exp_avg_sq", self._square)):
-                state[name] = flat[places].view_as(parameter).copy_(state.get(name, torch.zeros(())))
-            state["step"] = step
-        self._factors = torch.ones(2)
-        self._counts, self._numbers = self._steps.numpy(), self._factors.numpy()
-        self._settings = self._fixed_settings()
-
-    @staticmethod
-    def can_replace(optimizer: torch.optim.Optimizer) -> bool:
-        group, *others = optimizer.param_groups
-        is_plain = not (others or group.get("weight_decay") or group.get("amsgrad") or group.get("maximize"))
-        is_trained = all(each.requires_grad and each.dtype == torch.float32 for each in group["params"])
-        return type(optimizer) is torch.optim.Adam and is_plain and is_trained
-
-    def is_current(self) -> bool:
-        """False once something has loaded another state into the optimiser, or moved the parameters."""
-        return self._settings == self._fixed_settings()
-
-    def advance(self) -> None:
-        """Call before each `apply`. It stays outside the graph, so that schedules are followed."""
-        group = self.optimizer.param_groups[0]
-        self._counts += 1
-        first, second = (1 - beta ** float(self._counts[0]) for beta in group["betas"])
-        self._numbers[:] = group["lr"] * math.sqrt(second) / first, group["eps"] * math.sqrt(second)
-
-    def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
-        """Set the gradient, and return its norm before clipping."""
-        gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True, materialize_grads=True)
-        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
-        norm = self.gradient.dot(self.gradient).sqrt()
-        if max_norm is not None:
-            self.gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
-
-    def apply(self) -> None:
-        first, second = self.optimizer.param_groups[0]["betas"]
-        step_size, epsilon = self._factors
-        self._mean.mul_(first).add_(self.gradient, alpha=1 - first)
-        self._square.mul_(second).add_(self.gradient.square().mul_(1 - second))
-        self._weights.sub_((self._mean * step_size).div_(self._square.sqrt().add_(epsilon)))
-
-    def _fixed_settings(self) -> tuple[Any, ...]:
-        first = self.parameters[0]
-        mean = self.optimizer.state[first].get("exp_avg")
-        return first.data_ptr(), id(mean), self.optimizer.param_groups[0]["betas"]
+class _Recording(NamedTuple):
+    replay: Callable[[], None]
+    batch: list[Any]
+    numbers: np.ndarray
+    results: np.ndarray
 
 
 class Tracer:
-    """Keeps the flat optimisers of one model, and a recording of each function for each batch size."""
+    """The flat optimisers of one model, and a recording of each function for each batch size."""
 
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self.adams = [FlatAdam(optimizer) for optimizer in optimizers]
+    def __init__(self, optimizers: Sequence[FlatOptimizer]) -> None:
+        self.optimizers = optimizers
         # Why a function is run as it is, without the speed of a replay.
         self.obstacle: str | None = None
-        self._recordings: dict[Any, tuple[Callable[[], None], Any, np.ndarray, np.ndarray]] = {}
+        self._recordings: dict[Any, _Recording] = {}
 
     def run(
-        self, function: Callable[..., Sequence[torch.Tensor]], batch: Any, numbers: Sequence[float], *flags: bool
-    ) -> list[float]:
-        """`function(batch, numbers, *flags)` on tensors, given a batch of arrays. Returns the scalars that it does."""
+        self, function: Function, batch: Any = None, numbers: Sequence[float] = (), *flags: bool, size: int = 8
+    ) -> np.ndarray:
+        """`function(batch, numbers, *flags)` on tensors, given a named tuple of arrays that has `actions`.
+
+        `numbers` may change from call to call. The result holds up to `size` values of the tensors that the
+        function returns, end to end, until the next call.
+        """
         key = (function.__name__, batch and len(batch.actions), flags)
         if key not in self._recordings:
-            self._recordings[key] = self._record(function, batch, numbers, flags)
-        replay, inputs, number_inputs, results = self._recordings[key]
-        for ours, new in zip(inputs, batch or (), strict=True):
+            self._recordings[key] = self._record(function, batch, numbers, flags, size)
+        recording = self._recordings[key]
+        for ours, new in zip(recording.batch, batch or (), strict=True):
             if type(ours) is np.ndarray:
                 ours[...] = new
             elif ours:
                 each(np.copyto, ours, new)
-        number_inputs[:] = numbers
-        replay()
-        return results.tolist()
+        recording.numbers[:] = numbers
+        recording.replay()
+        return recording.results
 
-    def _record(self, function: Any, batch: Any, numbers: Sequence[float], flags: tuple[bool, ...]) -> Any:
-        inputs = [None if part is None else each(_own_copy, part) for part in batch or ()]
-        tensors = batch and type(batch)(*(None if part is None else each(torch.from_numpy, part) for part in inputs))
-        number_inputs, results = torch.tensor(numbers, dtype=torch.float32), torch.zeros(MAX_RESULTS)
+    def descend(self, which: int, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
+        """Within a function: one step of an optimiser. Returns the gradient's norm, by which a recording is checked."""
+        norm = self.optimizers[which].differentiate(loss, max_norm)
+        self.optimizers[which].apply()
+        return norm
 
-        def update() -> None:
-            if scalars := function(tensors, number_inputs.unbind(), *flags):
-                results[: len(scalars)] = torch.stack([scalar.detach().reshape(()) for scalar in scalars])
+    def _record(self, function: Function, batch: Any, numbers: Sequence[float], flags: Any, size: int) -> _Recording:
+        arrays = [None if part is None else each(_own_copy, part) for part in batch or ()]
+        tensors = batch and type(batch)(*(None if part is None else each(torch.from_numpy, part) for part in arrays))
+        inputs, results = torch.tensor(numbers, dtype=torch.float32), torch.zeros(size)
+
+        def compute() -> None:
+            if parts := [part.detach().reshape(-1) for part in function(tensors, inputs.unbind(), *flags)]:
+                torch.cat(parts, out=results[: sum(map(len, parts))])
 
         def vary() -> None:
-            for part in inputs:
+            for part in arrays:
                 if part is not None:
                     each(lambda array: np.copyto(array[: len(array) // 2], array[-1]), part)
 
         try:
-            replay = record(update, vary, [results]).bind()
+            replay = record(compute, vary, [results]).bind()
         except Untraceable as reason:
-            replay, self.obstacle = update, str(reason)
-        return replay, inputs, number_inputs.numpy(), results.numpy()
+            replay, self.obstacle = compute, str(reason)
+        return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
 def _own_copy(array: np.ndarray) -> np.ndarray:
@@ -138,33 +94,32 @@ def sampled_as_arrays(buffer: BaseBuffer) -> Iterator[None]:
         del buffer.to_torch
 
 
-class Traced:
-    """For a learner with a traced twin of SB3's `train`. `tracer` is None while SB3's own is used."""
+class Traced(BaseAlgorithm):
+    """A learner with a traced twin of SB3's `train`. `tracer` is None while SB3's own is used."""
 
     tracer: Tracer | None = None
-    policy: Any
-    device: torch.device
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.policy.optimizer]
 
     def start_tracing(self) -> str | None:
         """Returns the reason, if SB3's own update stays."""
+        self.tracer = None
         if self.device.type != "cpu":
             return "the learner is not on the CPU"
         if any(parameter.dim() > 2 for parameter in self.policy.parameters()):
             return "convolutions gain nothing from tracing"
-        if not all(map(FlatAdam.can_replace, self.optimizers())):
-            return "the optimiser is not plain Adam over all the parameters"
-        self.tracer = Tracer(self.optimizers())
+        pairs = [(flat, each) for each in self.optimizers() if (flat := FlatOptimizer.class_for(each))]
+        if len(pairs) < len(self.optimizers()):
+            return "the optimiser is not plain Adam or RMSprop over all the parameters"
+        self.tracer = Tracer([flat(optimizer) for flat, optimizer in pairs])
         return None
 
     def current_tracer(self) -> Tracer | None:
-        """A callback may have loaded parameters, frozen some or swapped the optimiser since the last update."""
-        if self.tracer and not all(
-            adam.optimizer is optimizer and adam.is_current() and FlatAdam.can_replace(optimizer)
-            for adam, optimizer in zip(self.tracer.adams, self.optimizers(), strict=True)
-        ):
-            self.tracer = None
+        """A callback may have loaded parameters, frozen some or swapped the optimiser since the last call."""
+        if self.tracer and not all(map(FlatOptimizer.stands_for, self.tracer.optimizers, self.optimizers())):
             self.start_tracing()
         return self.tracer
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "tracer"]

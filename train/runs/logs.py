@@ -18,6 +18,7 @@ from stable_baselines3.common.logger import (
     TensorBoardOutputFormat,
     filter_excluded_keys,
 )
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ...workers.replica import Fault
 from ...workers.rollouts import Episode
@@ -87,6 +88,18 @@ def _number_or_text(cell: str | None) -> Any:
     return cell
 
 
+class TensorBoard(TensorBoardOutputFormat):
+    """Writes a row's numbers as one event. SB3 writes and flushes one for each, which takes longer than some updates."""
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        values = filter_excluded_keys(key_values, key_excluded, "tensorboard")
+        numbers = {key: value for key, value in values.items() if isinstance(value, int | float | np.number)}
+        summary = Summary(value=[{"tag": key, "simple_value": float(value)} for key, value in numbers.items()])
+        self.writer._get_file_writer().add_summary(summary, step)
+        if others := values.keys() - numbers.keys():
+            super().write({key: values[key] for key in others}, dict.fromkeys(others, ("",)), step)
+
+
 class Logs:
     """`mark`, if given, is a `mark()` of an earlier process. Whatever was logged after it is dropped."""
 
@@ -101,7 +114,8 @@ class Logs:
         self._episodes = self._open("episodes.csv", "step,replica,worker,reward,length")
         self._faults = self._open("faults.csv", "step,kind,where,message")
         self._progress = ProgressCsv(folder / "progress.csv", mark.get("progress.csv", 0))
-        writers: list[KVWriter] = [self._progress, TensorBoardOutputFormat(str(folder))]
+        self._board = TensorBoard(str(folder))
+        writers: list[KVWriter] = [self._progress, self._board]
         self.logger = Logger(str(folder), [*writers, HumanOutputFormat(sys.stdout)] if verbose else writers)
 
     def episode(self, step: int, episode: Episode) -> None:
@@ -129,6 +143,7 @@ class Logs:
     def flush(self) -> None:
         self._episodes.flush()
         self._faults.flush()
+        self._board.writer.flush()
 
     def mark(self) -> dict[str, int]:
         self.flush()

@@ -60,7 +60,6 @@ for _name, _function in {
     kernel(f"{_name}.Tensor", f"{_name}.Scalar")(_elementwise(_function))
 kernel("neg")(_elementwise(np.negative))
 kernel("isnan")(_elementwise(np.isnan))
-kernel("mm", "bmm")(_elementwise(np.matmul))
 
 
 def _with_alpha(function: np.ufunc) -> Kernel:
@@ -117,11 +116,17 @@ def _empty(*_: Any) -> None:
     pass
 
 
+@kernel("mm", "bmm", "dot")
+def _matmul(run: Run, out: Array, left: Array, right: Array) -> None:
+    # NumPy does not hand an outer product to BLAS, and its own loop for one is slow.
+    run(np.multiply if left.ndim > 1 and left.shape[-1] == 1 else np.matmul, left, right, out=out)
+
+
 @kernel("addmm")
 def _addmm(run: Run, out: Array, bias: Array, left: Array, right: Array, beta: float, alpha: float) -> None:
     if (beta, alpha) != (1, 1) or np.may_share_memory(out, bias):
         raise NotImplementedError("a scaled or in-place addmm")
-    run(np.matmul, left, right, out=out)
+    _matmul(run, out, left, right)
     run(np.add, out, bias, out=out)
 
 
@@ -175,13 +180,14 @@ def _threshold_backward(run: Run, out: Array, gradient: Array, source: Array, th
     run(np.multiply, out, gradient, out=out)
 
 
-@kernel("dot")
-def _dot(run: Run, out: Array, left: Array, right: Array) -> None:
-    run(np.matmul, left, right, out=out)
-
-
 def _axes(source: Array, dims: Any) -> tuple[int, ...]:
     return tuple(dim % source.ndim for dim in dims) if dims and source.ndim else tuple(range(source.ndim))
+
+
+def _kept(source: Array, dims: Any) -> Array:
+    """A buffer for a reduction over `dims` that broadcasts back against `source`."""
+    axes = _axes(source, dims)
+    return np.empty([1 if axis in axes else size for axis, size in enumerate(source.shape)], source.dtype)
 
 
 def _reduce(run: Run, function: np.ufunc, out: Array, source: Array, dims: Any) -> None:
@@ -212,6 +218,17 @@ def _mean(run: Run, out: Array, source: Array, dims: Any = None, *_: Any) -> Non
     run(np.divide, out, _operand(source.size // out.size, out), out=out)
 
 
+@kernel("std.correction")
+def _std(run: Run, out: Array, source: Array, dims: Any, correction: float | None, _: bool) -> None:
+    mean, deviations = _kept(source, dims), np.empty_like(source)
+    _mean(run, mean, source, dims)
+    run(np.subtract, source, mean, out=deviations)
+    run(np.square, deviations, out=deviations)
+    _reduce(run, np.add, out, deviations, dims)
+    run(np.divide, out, _operand(source.size // out.size - (1 if correction is None else correction), out), out=out)
+    run(np.sqrt, out, out=out)
+
+
 @kernel("amax")
 def _amax(run: Run, out: Array, source: Array, dims: Any, _: bool) -> None:
     _reduce(run, np.maximum, out, source, dims)
@@ -220,12 +237,6 @@ def _amax(run: Run, out: Array, source: Array, dims: Any, _: bool) -> None:
 @kernel("argmax")
 def _argmax(run: Run, out: Array, source: Array, dim: int | None, keepdim: bool) -> None:
     run(source.argmax, dim, out, keepdims=keepdim)
-
-
-def _kept(source: Array, dims: Any) -> Array:
-    """A buffer for a reduction over `dims` that broadcasts back against `source`."""
-    axes = _axes(source, dims)
-    return np.empty([1 if axis in axes else size for axis, size in enumerate(source.shape)], source.dtype)
 
 
 def _exponentials(run: Run, out: Array, source: Array, dims: Any) -> tuple[Array, Array]:

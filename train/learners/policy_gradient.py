@@ -1,0 +1,114 @@
+"""PPO and A2C. Each traced update follows SB3's `train` step by step, and is tested against it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.utils import explained_variance
+
+from .on_policy import OnPolicyLearner
+from .tracing import sampled_as_arrays
+
+_MEANS = ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction")
+
+
+def _standardised(advantages: torch.Tensor) -> torch.Tensor:
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+
+def _record(model: OnPolicyLearner, figures: dict[str, float]) -> None:
+    buffer = model.rollout_buffer
+    figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
+    if hasattr(model.policy, "log_std"):
+        figures["std"] = model.policy.log_std.exp().mean().item()
+    for name, value in figures.items():
+        model.logger.record(f"train/{name}", value)
+    model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+
+
+class A2CLearner(OnPolicyLearner, A2C):
+    def train(self) -> None:
+        tracer = self.current_tracer()
+        if not tracer:
+            return super().train()
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        with sampled_as_arrays(self.rollout_buffer):
+            (batch,) = self.rollout_buffer.get()
+        tracer.optimizers[0].advance()
+        numbers = (self.ent_coef, self.vf_coef, self.max_grad_norm)
+        results = tracer.run(self._update, batch, numbers, self.normalize_advantage).tolist()
+        self._n_updates += 1
+        return _record(self, dict(zip(("entropy_loss", "policy_loss", "value_loss"), results, strict=False)))
+
+    def _update(self, batch: Any, numbers: Any, normalises: bool) -> list[torch.Tensor]:
+        assert self.tracer
+        entropy_weight, value_weight, max_norm = numbers
+        values, log_probs, entropy = self.evaluate(batch.observations, batch.actions)
+        policy_loss = -((_standardised(batch.advantages) if normalises else batch.advantages) * log_probs).mean()
+        value_loss, entropy_loss = (batch.returns - values).square().mean(), -entropy.mean()
+        loss = policy_loss + entropy_weight * entropy_loss + value_weight * value_loss
+        return [entropy_loss, policy_loss, value_loss, self.tracer.descend(0, loss, max_norm)]
+
+
+class PPOLearner(OnPolicyLearner, PPO):
+    clip_range: Any
+    clip_range_vf: Any
+
+    def train(self) -> None:
+        tracer = self.current_tracer()
+        if not tracer:
+            return super().train()
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        clip = self.clip_range(self._current_progress_remaining)
+        clip_values = self.clip_range_vf and self.clip_range_vf(self._current_progress_remaining)
+        numbers = (clip, clip_values or 0, self.ent_coef, self.vf_coef, self.max_grad_norm)
+        flags = (self.normalize_advantage, clip_values is not None)
+
+        results, last_epoch, diverged = [], 0, False
+        with sampled_as_arrays(self.rollout_buffer):
+            for _ in range(self.n_epochs):
+                last_epoch = len(results)
+                for batch in self.rollout_buffer.get(self.batch_size):
+                    results.append(tracer.run(self._gradient, batch, numbers, *flags).tolist())
+                    if diverged := self.target_kl is not None and results[-1][4] > 1.5 * self.target_kl:
+                        break
+                    tracer.optimizers[0].advance()
+                    tracer.run(self._step)
+                self._n_updates += 1
+                if diverged:
+                    break
+
+        table = np.array(results)
+        figures = dict(zip(_MEANS, table.mean(0).tolist(), strict=False))
+        figures |= {"approx_kl": table[last_epoch:, 4].mean(), "loss": table[-1, 5], "clip_range": clip}
+        return _record(self, figures if clip_values is None else figures | {"clip_range_vf": clip_values})
+
+    def _gradient(self, batch: Any, numbers: Any, normalises: bool, clips_values: bool) -> list[torch.Tensor]:
+        assert self.tracer
+        clip, clip_values, entropy_weight, value_weight, max_norm = numbers
+        values, log_probs, entropy = self.evaluate(batch.observations, batch.actions)
+        advantages = _standardised(batch.advantages) if normalises and len(values) > 1 else batch.advantages
+        log_ratio = log_probs - batch.old_log_prob
+        ratio = log_ratio.exp()
+
+        # min(r * A, clip(r) * A), written with a mask because its gradient then takes a third of the operators.
+        plain, clipped = advantages * ratio, advantages * ratio.detach().clamp(1 - clip, 1 + clip)
+        is_plain = (plain <= clipped).float()
+        policy_loss = -(plain * is_plain + clipped * (1 - is_plain)).mean()
+        if clips_values:
+            values = batch.old_values + (values - batch.old_values).clamp(-clip_values, clip_values)
+        value_loss = (batch.returns - values).square().mean()
+        entropy_loss = -entropy.mean()
+        loss = policy_loss + entropy_weight * entropy_loss + value_weight * value_loss
+
+        norm = self.tracer.optimizers[0].differentiate(loss, max_norm)
+        clip_fraction, divergence = ((ratio - 1).abs() > clip).float().mean(), (ratio - 1 - log_ratio).mean()
+        return [entropy_loss, policy_loss, value_loss, clip_fraction, divergence, loss, norm]
+
+    def _step(self, *_: Any) -> list[torch.Tensor]:
+        assert self.tracer
+        self.tracer.optimizers[0].apply()
+        return []
