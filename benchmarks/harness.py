@@ -98,11 +98,11 @@ def gymwire(*overrides: str, output: Path | None = None, **environment: str) -> 
         return Result(speed, memory, json.loads((folder / "summary.json").read_text()), first, command_s)
 
 
-def peer(name: str, workload: str, url: str = "-", *more: Any) -> Result:
+def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1) -> Result:
     python = sys.executable if name == "ray-vec-env" else PEERS / "bin/python"
     started = time.perf_counter()
     done = subprocess.run(
-        [python, HERE / "peer.py", name, workload, url, *map(str, more)], capture_output=True, text=True
+        [python, HERE / "peer.py", name, workload, url, *map(str, more)], capture_output=True, text=True, env=os.environ | {"PEER_THREADS": str(threads)}
     )
     if done.returncode:
         raise SystemExit(f"{name} failed on {workload}:\n{done.stderr}")

@@ -105,7 +105,6 @@ def run_rllib(workload: Workload, url: str, steps: int) -> None:
 if __name__ == "__main__":
     peer, name, url, *more = sys.argv[1:]
     workload = WORKLOADS[name]
-    # One thread is faster on small networks, and all of them on large ones.
-    torch.set_num_threads(os.cpu_count() if name in ("sac", "images") else 1)
+    torch.set_num_threads(int(os.environ["PEER_THREADS"]))
     steps = int(more[0]) if more else workload.steps
     run_rllib(workload, url, steps) if peer == "rllib" else run_sb3(peer, workload, url, steps)

@@ -1,10 +1,18 @@
 """Steps per second beside SB3, SBX and RLlib. A full run also redraws docs/speed.png."""
 
+import os
+
 from harness import HERE, Result, gymwire, heading, options, overrides_for, peer, row, simulator
 from matplotlib.figure import Figure
 from workloads import WORKLOADS
 
 NAMES = {"gymwire": "Gymwire", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
+
+
+def at_its_best(key: str, name: str, url: str) -> Result:
+    """One torch thread is the faster on small networks. On the larger ones, all of them get a try too."""
+    counts = {1, os.cpu_count()} if name in ("dqn", "sac", "images") else {1}
+    return max((peer(key, name, url, threads=count) for count in counts), key=lambda result: result.steps_per_second)
 
 
 def plot(results: dict[str, dict[str, Result]]) -> None:
@@ -31,7 +39,7 @@ if __name__ == "__main__":
         workload = WORKLOADS[name]
         with simulator(given.simulator) as url:
             ours = peer("ray-vec-env", name, url) if name == "vec-env" else gymwire(*overrides_for(workload, url))
-            peers = {key: peer(key, name, url) for key in workload.peers}
+            peers = {key: at_its_best(key, name, url) for key in workload.peers}
         runs = results[name] = {"gymwire": ours, **peers}
         ratio = ours.steps_per_second / max(result.steps_per_second for result in peers.values())
         speeds = [runs[key].steps_per_second if key in runs else "" for key in NAMES]

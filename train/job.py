@@ -149,7 +149,7 @@ class Job(BaseCallback):
         updates = (
             f"SB3's own ({self._why_untraced})"
             if self._why_untraced
-            else f"torch (not traceable: {obstacle})"
+            else f"torch ({obstacle})"
             if obstacle
             else "traced"
         )

@@ -207,7 +207,7 @@ class Publisher:
         try:
             graph = record(lambda: head.fill(block), vary, [block["actions"]], {**head.weights, **block})
         except Untraceable as reason:
-            self.path = f"torch, as the policy cannot be traced: {reason}"
+            self.path = f"torch (the policy cannot be traced: {reason})"
         else:
             plan.model, plan.weight_names = graph, [name for name in plan.weight_names if name in graph.named]
             self.path = "traced"

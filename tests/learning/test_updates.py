@@ -28,7 +28,7 @@ def twins(stock_class, observed, played, settings):
         **settings,
     }
     settings["policy_kwargs"] = {**SMALL, **settings.get("policy_kwargs", {})}
-    policy = "MultiInputPolicy" if observed == "parts" else "MlpPolicy"
+    policy = "MultiInputPolicy" if observed in ("parts", "dict") else "MlpPolicy"
     stock, ours = (cls(policy, env, seed=1, **copy.deepcopy(settings)) for cls in (stock_class, LEARNERS[stock_class]))
     for model in (stock, ours):
         model.set_logger(Logger(None, []))
@@ -74,6 +74,8 @@ def update_and_compare(stock, ours, progress):
         (A2C, "vector", "discrete", {"ent_coef": 0.01}),
         (A2C, "vector", "box", {"normalize_advantage": True, "use_rms_prop": False}),
         (DQN, "vector", "discrete", {"n_steps": 3, "max_grad_norm": 0.3}),
+        # Wide enough for oneDNN. Adam's usual epsilon would blow the rounding of tiny gradients up to whole steps.
+        (SAC, "vector", "box", {"policy_kwargs": {"net_arch": [768, 768], "optimizer_kwargs": {"eps": 1e-2}}}),
         (DQN, "parts", "discrete", {}),
         (SAC, "vector", "box", {"target_update_interval": 2}),
         (SAC, "index", "box", {"use_sde": True, "ent_coef": 0.1}),
@@ -104,6 +106,12 @@ def test_a_policy_that_cannot_be_traced_still_matches_stock(through_numpy):
     stock, ours = twins(PPO, "vector", "discrete", {"policy_kwargs": extractor})
     update_and_compare(stock, ours, 0.5)
     assert ours.tracer.obstacle
+
+
+def test_a_convolutional_update_matches_stock():
+    stock, ours = twins(PPO, "dict", "discrete", {"learning_rate": 1e-4})
+    update_and_compare(stock, ours, 0.5)
+    assert "convolutions" in ours.tracer.obstacle
 
 
 def test_changes_that_a_callback_makes_between_updates_are_followed():

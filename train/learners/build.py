@@ -9,7 +9,6 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from threadpoolctl import threadpool_limits
 
@@ -69,14 +68,11 @@ def work_per_update(model: BaseAlgorithm) -> float:
 
 def tune_process(model: BaseAlgorithm) -> int:
     """Suit the process to the model's updates. Returns the number of threads that they use."""
-    for module in model.policy.modules():
-        if type(module) is NatureCNN:
-            module.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
     keep_freed_memory()
     # The workers are idle during an update, so a large one may have their cores.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, MAX_THREADS) if work_per_update(model) >= THREADS_PAY else 1
-    traced = bool(getattr(model, "tracer", None))
-    threadpool_limits(threads if traced else 1, "blas")
-    torch.set_num_threads(1 if traced else threads)
+    torch.set_num_threads(threads)
+    # NumPy gets the small products only, and its idle threads would spin.
+    threadpool_limits(1, "blas")
     return threads

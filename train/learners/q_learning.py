@@ -18,7 +18,8 @@ class _QLearner(OffPolicyLearner):
         if not tracer:
             return super().train(gradient_steps, batch_size)
         assert self.replay_buffer
-        self.policy.set_training_mode(True)
+        if not self.policy.training or not self._n_updates:
+            self.policy.set_training_mode(True)
         self._update_learning_rate(self.optimizers())
         buffer = self.replay_buffer
         with sampled_as_arrays(buffer):

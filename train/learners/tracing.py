@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 
 from ...workers.batches import each
+from ...workers.graphs.large import LARGE_KERNELS
 from ...workers.graphs.record import Untraceable, record
 from .optimizers import FlatOptimizer
 
@@ -26,10 +27,10 @@ class _Recording(NamedTuple):
 class Tracer:
     """The flat optimisers of one model, and a recording of each function for each batch size."""
 
-    def __init__(self, optimizers: Sequence[FlatOptimizer]) -> None:
+    def __init__(self, optimizers: Sequence[FlatOptimizer], obstacle: str | None) -> None:
         self.optimizers = optimizers
         # Why a function is run as it is, without the speed of a replay.
-        self.obstacle: str | None = None
+        self.obstacle = obstacle
         self._recordings: dict[Any, _Recording] = {}
 
     def run(
@@ -74,9 +75,9 @@ class Tracer:
                     each(lambda array: np.copyto(array[: len(array) // 2], array[-1]), part)
 
         try:
-            replay = record(compute, vary, [results]).bind()
+            replay = compute if self.obstacle else record(compute, vary, [results]).bind(kernels=LARGE_KERNELS)
         except Untraceable as reason:
-            replay, self.obstacle = compute, str(reason)
+            replay, self.obstacle = compute, f"the policy cannot be traced: {reason}"
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
@@ -107,12 +108,12 @@ class Traced(BaseAlgorithm):
         self.tracer = None
         if self.device.type != "cpu":
             return "the learner is not on the CPU"
-        if any(parameter.dim() > 2 for parameter in self.policy.parameters()):
-            return "convolutions gain nothing from tracing"
         pairs = [(flat, each) for each in self.optimizers() if (flat := FlatOptimizer.class_for(each))]
         if len(pairs) < len(self.optimizers()):
             return "the optimiser is not plain Adam or RMSprop over all the parameters"
-        self.tracer = Tracer([flat(optimizer) for flat, optimizer in pairs])
+        convolves = any(parameter.dim() > 2 for parameter in self.policy.parameters())
+        obstacle = "convolutions gain nothing from a replay" if convolves else None
+        self.tracer = Tracer([flat(optimizer) for flat, optimizer in pairs], obstacle)
         return None
 
     def current_tracer(self) -> Tracer | None:

@@ -4,6 +4,7 @@ A kernel runs once, when a graph is bound. It gets the operator's result buffer 
 `run(function, *arguments)` for each NumPy call to repeat at every replay. `out` may be its first argument.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -143,10 +144,21 @@ def _exponential(run: Run, out: Array, base: float, exponent: Array) -> None:
     run(np.power, _operand(base, out), exponent, out=out)
 
 
+def _zeros_like(like: Array) -> Array:
+    """In the same layout, so that NumPy sees one flat loop. All share their memory, which then stays in the cache."""
+    is_dense = like.size and sum((size - 1) * step for size, step in zip(like.shape, like.strides, strict=True)) < like.nbytes
+    return np.ndarray(like.shape, like.dtype, _zero_bytes(like.nbytes), strides=like.strides if is_dense else None)
+
+
+@functools.cache
+def _zero_bytes(count: int) -> bytes:
+    return bytes(count)
+
+
 @kernel("relu")
 def _relu(run: Run, out: Array, source: Array) -> None:
     # Against a whole array NumPy uses SIMD, and against a scalar it does not.
-    run(np.maximum, source, np.zeros_like(source), out=out)
+    run(np.maximum, source, _zeros_like(source), out=out)
 
 
 @kernel("clamp", "clamp.Tensor", "clamp_min", "hardtanh")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .kernels import KERNELS
+from .kernels import KERNELS, Kernel
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Graph:
     def array(self, name: str) -> np.ndarray:
         return self.named[name].within(self.lasting[self.named[name].storage])
 
-    def bind(self, replacements: Mapping[str, np.ndarray] = {}) -> Callable[[], None]:
+    def bind(self, replacements: Mapping[str, np.ndarray] = {}, kernels: Mapping[str, Kernel] = KERNELS) -> Callable[[], None]:
         """A function that repeats the recorded calls. Contiguous `replacements` stand in for named tensors."""
         memory = dict(self.lasting)
         for name in replacements.keys() & self.named.keys():
@@ -75,8 +75,8 @@ class Graph:
                     size = self.temporary[storage]
                     memory[storage] = free[size].pop() if free[size] else _aligned(size)
             arguments = {name: resolve(value) for name, value in call.arguments.items()}
-            if call.operator in KERNELS:
-                KERNELS[call.operator](run, resolve(call.results[0]), *arguments.values())
+            if call.operator in kernels:
+                kernels[call.operator](run, resolve(call.results[0]), *arguments.values())
             else:
                 run(_in_torch(call.operator, arguments, resolve(call.results)))
             for storage in storages:
