@@ -5,6 +5,7 @@ import importlib
 import sys
 import threading
 
+from ..workers.hosts import Learner
 from ..workers.pool import Pool
 from ..workers.replica import Plan
 from ..workers.session import inside_ray_job, ray_session
@@ -33,5 +34,5 @@ def open_pool(settings: Settings, watch: Watch, stack: contextlib.ExitStack, ent
     # After Ray, which installs a SIGTERM handler of its own.
     stack.enter_context(watch.deferring_signals())
     plan = Plan(settings.env, (settings.seed, *entropy))
-    pool = Pool(plan, settings.env.replicas, settings.workers, watch.listen, watch.check)
+    pool = Pool(plan, settings.env.replicas, settings.workers, Learner(watch.listen, watch.check))
     return stack.enter_context(contextlib.closing(pool))

@@ -56,6 +56,20 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
 
 
+def show_summary(summary: dict[str, Any]) -> None:
+    seconds = dict(summary["seconds"])
+    total = seconds.pop("total")
+    shares = ", ".join(f"{part} {value / total:.0%}" for part, value in seconds.items() if value)
+    say(f"Trained {summary['steps']:,} steps in {total:,.1f} s ({summary['steps_per_second']:,.0f} steps/s): {shares}")
+    if summary["faults"]:
+        places = ", ".join(f"{place} ({count:,})" for place, count in list(summary["faults_by_replica"].items())[:3])
+        say(f"Faults: {_counts(summary['faults'])}. Most at {places}. faults.csv lists them.")
+
+
+def _counts(faults: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in faults.items())
+
+
 class ProgressDisplay:
     """A bar on a terminal, and a plain line every few seconds anywhere else."""
 
@@ -80,7 +94,7 @@ class ProgressDisplay:
         parts = [f"{steps:,}/{self._total:,} steps", f"{speed:,.0f} steps/s"]
         parts += [f"mean reward {'?' if mean_reward is None else format(mean_reward, ',.4g')}", f"{left} left"]
         if faults:
-            parts.append("faults: " + ", ".join(f"{count:,} {kind}" for kind, count in faults.items()))
+            parts.append(f"faults: {_counts(faults)}")
         if self._bar:
             self._bar.update(self._task, completed=steps, description=" | ".join(parts), refresh=True)
         else:

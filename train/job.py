@@ -11,7 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ..envs.errors import ConnectionFault, GymwireError
-from ..workers.heads import Publisher
+from ..workers.batches import allocate
+from ..workers.heads import Diverged, Publisher
 from ..workers.pool import Pool
 from ..workers.rollouts import Episode
 from ..workers.vec_env import PoolVecEnv
@@ -43,7 +44,8 @@ class Job(BaseCallback):
         self._lock_step = why_lock_step(algorithm, algorithm.arguments(env))
         if self._lock_step and settings.eval.episodes and settings.eval.every and settings.borrows():
             raise GymwireError(
-                f"eval.every cannot borrow the connections of a lock-step run ({self._lock_step}). Set eval.every=0 or eval.borrow=false."
+                f"eval.every cannot borrow the connections of a lock-step run ({self._lock_step}). "
+                "Set eval.every=0 or eval.borrow=false."
             )
         model: Any = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
         self.model = model
@@ -54,52 +56,54 @@ class Job(BaseCallback):
         if not self._lock_step:
             model.feed = Feed(model, pool, self.publisher, keeper.logs.episode, bool(callbacks), self.seconds)
             # The workers hold the episodes, so SB3 has nothing to reset.
-            model._last_obs = np.zeros(0)
+            model._last_obs = allocate(model.observation_space, model.n_envs)
             pool.install(self.publisher.plan, model.action_noise)
         else:
             env.seed(settings.seed + model.num_timesteps)
             if settings.eval.episodes:
                 pool.install(self.publisher.plan)
-        self._why_untraced = "traced=false" if not settings.traced else "lock-step"
-        if settings.traced and not self._lock_step:
-            self._why_untraced = model.start_tracing()
+        self._why_untraced = model.start_tracing() if settings.traced and not self._lock_step else "traced=false"
         self._threads = tune_process(model)
         self._first_step = model.num_timesteps
         self._updating_since: float | None = None
 
     def run(self) -> tuple[dict[str, Any], Score | None]:
-        """Whatever ends the training, a checkpoint is written first."""
-        model, keeper, total = self.model, self.keeper, self.settings.steps
+        """The summary and the final score. Whatever ends the job early, a checkpoint is written first."""
+        keeper = self.keeper
         self._introduce()
         keeper.checkpoint()
-        gc.freeze()
         try:
-            with (
-                contextlib.closing(ProgressDisplay(model.num_timesteps, total)) as self._display,
-                keeper.timing("total"),
-            ):
-                if model.num_timesteps < total:
-                    model.learn(total - model.num_timesteps, [self, *self._callbacks], reset_num_timesteps=False)
-                self._end_update()
-                self._show_progress()
+            self._learn()
+            keeper.logs.end(self.model)
+            keeper.checkpoint()
+            final = self._evaluate(borrow=True) if self.settings.eval.episodes else None
         except (Exception, Stopped) as error:
             keeper.rescue(self._path())
             if isinstance(error, ConnectionFault):
                 raise GymwireError(f"{error}. A lock-step run cannot leave out a step, so it stops here.") from None
             raise
-        finally:
-            gc.unfreeze()
-        keeper.logs.end(model)
-        keeper.checkpoint()
-        final = self._evaluate(borrow=True) if self.settings.eval.episodes else None
         return keeper.finish(final, self._path()), final
+
+    def _learn(self) -> None:
+        done, total = self.model.num_timesteps, self.settings.steps
+        with contextlib.ExitStack() as stack:
+            # A full collection would walk all of torch's objects again and again.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+            self._display = stack.enter_context(contextlib.closing(ProgressDisplay(done, total)))
+            stack.enter_context(self.keeper.timing("total"))
+            if done < total:
+                self.model.learn(total - done, [self, *self._callbacks], reset_num_timesteps=False)
+            self._end_update()
+            self._show_progress()
 
     def _on_rollout_start(self) -> None:
         self._end_update()
         self.watch.check()
         steps, every = self.model.num_timesteps, self.settings.eval.every
         if every and self.settings.eval.episodes and steps // every > self.keeper.evaluated_at // every:
-            say(f"Evaluation at {steps:,} steps: {self._evaluate(self.settings.borrows())}")
+            result = self._evaluate(self.settings.borrows())
+            say(" ".join([f"Evaluation at {steps:,} steps: {result}.", *result.caveats()]))
         if self.keeper.checkpoint_is_due():
             self.keeper.checkpoint()
         if steps > self._first_step and self._display.is_due():
@@ -117,7 +121,7 @@ class Job(BaseCallback):
     def _on_rollout_end(self) -> None:
         if not self.watch.has_reward and self.model.num_timesteps - self._first_step >= FRAMES_WITHOUT_REWARD:
             raise GymwireError(
-                f'None of the first {FRAMES_WITHOUT_REWARD:,} frames had a "reward", so there is nothing to learn from. '
+                f'None of the first {FRAMES_WITHOUT_REWARD:,} frames had a "reward", so nothing can be learned. '
                 "Send one in each frame, even if it is 0, or define reward(self, observe, action) on the Env."
             )
         self._updating_since = time.perf_counter()
@@ -126,11 +130,11 @@ class Job(BaseCallback):
         if self._updating_since:
             self.seconds["updates"] += time.perf_counter() - self._updating_since
             self._updating_since = None
-            losses = [value for key, value in self.logger.name_to_value.items() if key.endswith("loss")]
-            if not all(map(math.isfinite, losses)):
-                raise GymwireError(
-                    "Training diverged: a loss is NaN or infinite. Lower algo.learning_rate, or set normalize=true."
-                )
+            logged = self.logger.name_to_value.items()
+            if not all(
+                math.isfinite(value) for key, value in logged if key.startswith("train/") and key.endswith("loss")
+            ):
+                raise Diverged
 
     def _evaluate(self, borrow: bool) -> Score:
         with self.keeper.timing("evaluation"):
@@ -145,18 +149,12 @@ class Job(BaseCallback):
 
     def _path(self) -> dict[str, str]:
         """How the steps and the updates are computed."""
-        obstacle = getattr(self.model, "tracer", None) and self.model.tracer.obstacle
-        updates = (
-            f"SB3's own ({self._why_untraced})"
-            if self._why_untraced
-            else f"torch ({obstacle})"
-            if obstacle
-            else "traced"
-        )
-        return {
-            "acting": f"lock-step ({self._lock_step})" if self._lock_step else self.publisher.path,
-            "updates": updates,
-        }
+        if self._lock_step:
+            return {"acting": f"lock-step ({self._lock_step})", "updates": "the algorithm's own"}
+        tracer, updates = self.model.tracer, f"SB3's own ({self._why_untraced or 'a callback changed the optimiser'})"
+        if tracer:
+            updates = f"torch ({tracer.obstacle})" if tracer.obstacle else "traced"
+        return {"acting": self.publisher.path, "updates": updates}
 
     def _introduce(self) -> None:
         model, pool, path = self.model, self.pool, self._path()

@@ -26,7 +26,7 @@ from .config.algorithm import Algorithm, Shell
 from .learners.build import build_model
 from .learners.feed import Fed
 from .runs import archives
-from .runs.card import check_messages, enter_project
+from .runs.card import check_messages, enter_project, recipe_of
 from .runs.locating import policy_file
 
 
@@ -38,11 +38,11 @@ def load_policy(run: str | os.PathLike[str], which: str | int = "last", env: typ
     with contextlib.ExitStack() as stack:
         _, file = policy_file(os.fspath(run), str(which), stack)
         card = archives.read(file)
-        recipe = EnvRecipe(**card["env"] | ({"id": env} if env else {}))
-        if card["messages"]:
-            enter_project(recipe, card["project"], stack)
+        recipe = recipe_of(card, env) if card["messages"] else None
+        enter_project(recipe, card["project"], stack)
+        if recipe:
             check_messages(card, recipe)
-        return Policy(*rebuild(file), recipe if card["messages"] else None, card)
+        return Policy(*rebuild(file), recipe, card)
 
 
 def rebuild(file: Path) -> tuple[Any, bool]:
@@ -50,12 +50,9 @@ def rebuild(file: Path) -> tuple[Any, bool]:
     card = archives.read(file)
     algorithm, env = Algorithm(card["algo"]), fit(Shell(*map(load_space, card["spaces"])))
     shell = Shell(env.observation_space, env.action_space).vectorised()
-    changes = {
-        "buffer_size": 1,
-        "replay_buffer_class": None,
-        "replay_buffer_kwargs": None,
-        "optimize_memory_usage": False,
-    }
+    # It will not train, so it needs no buffer worth the name.
+    changes: dict[str, Any] = dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"))
+    changes |= {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
     threads = torch.get_num_threads()
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         is_off_policy = issubclass(algorithm.cls, OffPolicyAlgorithm)

@@ -45,6 +45,8 @@ class Watch:
                 (self._folder / "simulators").mkdir(exist_ok=True)
                 with (self._folder / "simulators" / f"{name}.log").open("a", encoding="utf-8") as file:
                     file.write(scrub(text, SECRETS))
+        for number, place in news.moved.items():
+            say(f"Worker {number} is now on {place}", error=True)
         for fault in news.faults:
             fault = fault._replace(message=scrub(fault.message, SECRETS))
             self.by_kind[fault.kind] += 1
@@ -78,6 +80,7 @@ class Watch:
         }
         try:
             yield
+            self.check()
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from .hosts import Reply, WorkerLost
-from .remote import POLL_S, RayHost
+from .hosts import POLL_S, Reply, WorkerLost
+from .remote import RayHost
 from .session import short_temp_root
 
 # For a message that has begun to cross.
@@ -44,10 +44,10 @@ class DirectHost(RayHost):
     def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
         return cloudpickle.dumps(shared)
 
-    def close(self, gently: bool = True) -> Any:
+    def close(self, gently: bool = True) -> None:
         if self._line:
             self._line.close()
-        return super().close(gently)
+        super().close(gently)
 
     def _deliver(self, method: str, shared: Any, own: bytes) -> None:
         self._outgoing: bytes | None = pickle.dumps((method, shared, own))
@@ -67,10 +67,11 @@ class DirectHost(RayHost):
         try:
             if not self._line.closed and not self._readable.poll(POLL_S * 1000):
                 return None
-            reply = self._line.recv_bytes()
+            payload = self._line.recv_bytes()
         except (OSError, EOFError):
             raise WorkerLost("its process is gone") from None
-        self._unanswered = False
-        if self._outgoing:
-            return self._flush()
-        return pickle.loads(reply)
+        self._unanswered, reply = False, pickle.loads(payload)
+        if not self._outgoing:
+            return reply
+        self._learner.listen(reply.news)
+        return self._flush()

@@ -24,6 +24,11 @@ from .graphs.record import Untraceable, record
 MAX_BLOCK = 32
 
 
+class Diverged(GymwireError):
+    def __str__(self) -> str:
+        return "Training diverged: a loss or a weight is not finite. Lower algo.learning_rate, or set normalize=true."
+
+
 def observation_statistics(normalizer: VecNormalize | None) -> dict[str, RunningMeanStd]:
     return by_key(normalizer.obs_rms) if normalizer and normalizer.norm_obs else {}
 
@@ -183,10 +188,14 @@ class Publisher:
 
     def weights(self) -> list[np.ndarray]:
         moments = moments_of(self._model)
-        return [
+        weights = [
             moments[name] if name in moments else self._tensors[name].detach().cpu().numpy()
             for name in self.plan.weight_names
         ]
+        # NaN in an action could reach a real device.
+        if any(np.isnan(part).any() for part in weights):
+            raise Diverged
+        return weights
 
     def _trace(self, head: Head) -> None:
         plan = self.plan

@@ -1,5 +1,6 @@
 """Where a worker lives: the interface that the pool uses, and the learner's own process as one such place."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -7,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..envs.errors import GymwireError
 from .worker import News, Worker
+
+POLL_S = 0.2
 
 
 class Placement(BaseModel):
@@ -36,6 +39,15 @@ class NoRoom(GymwireError):
     """No node had what the worker asks for."""
 
 
+class Learner(NamedTuple):
+    """What a host may ask of the side that waits for it."""
+
+    # Hears of faults and simulator output.
+    listen: Callable[[News], None] = lambda _: None
+    # Called during every wait, and may raise to end it.
+    check: Callable[[], None] = lambda: None
+
+
 class Host(Protocol):
     def ready(self) -> str:
         """Wait until the worker has a place, and say where that is."""
@@ -46,10 +58,10 @@ class Host(Protocol):
 
     def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None: ...
 
-    def poll(self) -> Reply | News | None:
-        """The reply if it comes within a moment, and otherwise any news. May raise `WorkerLost`."""
+    def poll(self) -> Reply | None:
+        """The reply, if it comes within a moment. May raise `WorkerLost`."""
 
-    def close(self, gently: bool = True) -> News | None: ...
+    def close(self, gently: bool = True) -> None: ...
 
 
 def answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
@@ -62,8 +74,8 @@ def answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any
 
 
 class LocalHost:
-    def __init__(self, indices: range, check: Callable[[], None]) -> None:
-        self._worker = Worker(0, indices, check)
+    def __init__(self, indices: range, learner: Learner) -> None:
+        self._worker, self._learner, self._next_news = Worker(0, indices, self._meanwhile), learner, 0.0
 
     def ready(self) -> str:
         return "this process"
@@ -75,8 +87,16 @@ class LocalHost:
         self._call = method, (*shared, *own)
 
     def poll(self) -> Reply:
-        return Reply(*answer(self._worker, *self._call), self._worker.news())
+        reply = Reply(*answer(self._worker, *self._call), self._worker.news())
+        self._learner.listen(reply.news)
+        return reply
 
-    def close(self, gently: bool = True) -> News:
+    def close(self, gently: bool = True) -> None:
         self._worker.close()
-        return self._worker.news()
+        self._learner.listen(self._worker.news())
+
+    def _meanwhile(self) -> None:
+        self._learner.check()
+        if time.monotonic() > self._next_news:
+            self._next_news = time.monotonic() + POLL_S
+            self._learner.listen(self._worker.news())

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError
 from .actors import ActorPlan
-from .hosts import Host, LocalHost, NoRoom, Placement, Reply, WorkerLost
+from .hosts import Host, Learner, LocalHost, NoRoom, Placement, WorkerLost
 from .replica import Fault, Plan
 from .rollouts import Fragment, Request
 from .scheduler import Times
@@ -25,29 +25,16 @@ RESERVATION_S = 5
 
 
 class Pool:
-    """Needs a Ray session, unless `placement.count` is 0.
+    """Needs a Ray session, unless `placement.count` is 0."""
 
-    `listen` hears of faults and simulator output. `check` is called during every wait, and may raise to end it.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        replicas: int,
-        placement: Placement,
-        listen: Callable[[News], None] = lambda _: None,
-        check: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.replicas, self.recipe = replicas, plan.recipe
-        self._plan, self._placement, self._listen, self._check = plan, placement, listen, check
+    def __init__(self, plan: Plan, replicas: int, placement: Placement, learner: Learner) -> None:
+        self.replicas = replicas
+        self._plan, self._placement, self._learner = plan, placement, learner
         self._count = placement.count_for(replicas)
-        if self._count > replicas:
-            raise GymwireError(
-                f"{self._count} workers cannot share {replicas} replicas. Use at most {replicas} workers."
-            )
         shares = np.array_split(np.arange(replicas), max(self._count, 1))
         self.shards = [range(share[0], share[-1] + 1) for share in shares]
-        self._generations = [0] * len(self.shards)
+        # How often each worker has been replaced.
+        self.generations = [0] * len(self.shards)
         self._silence_s = plan.recipe.deadline_s() + GRACE_S
         # What a new worker must be told before it can take another's place.
         self._setup: dict[str, tuple[Any, ...]] = {"seed_globals": ()} if self._count else {}
@@ -101,7 +88,7 @@ class Pool:
         def recover(number: int, loss: WorkerLost) -> ConnectionFault | None:
             while True:
                 losses[number] += 1
-                self._listen(News([Fault("worker", f"worker {number}", str(loss))], {}, 0, False))
+                self._learner.listen(News([Fault("worker", f"worker {number}", str(loss))]))
                 if losses[number] >= MAX_LOSSES_IN_A_ROW:
                     raise GymwireError(f"Worker {number} was lost {losses[number]} times in a row: {loss}") from None
                 try:
@@ -116,8 +103,7 @@ class Pool:
     def close(self) -> None:
         hosts, self._hosts = self._hosts, []
         for host in hosts:
-            if news := host.close():
-                self._listen(news)
+            host.close()
 
     def _exchange(
         self,
@@ -134,12 +120,12 @@ class Pool:
             self._hosts[number].send(method, packed, arguments, silence_s)
         results: dict[int, Any] = {}
         while pending := [number for number in own if number not in results]:
-            self._check()
+            self._learner.check()
             for number in pending:
                 try:
-                    heard = self._hosts[number].poll()
+                    reply = self._hosts[number].poll()
                 except WorkerLost as loss:
-                    self._check()
+                    self._learner.check()
                     if not recover:
                         raise
                     if fault := recover(number, loss):
@@ -147,34 +133,31 @@ class Pool:
                     else:
                         self._hosts[number].send(method, packed, own[number], silence_s)
                     continue
-                if isinstance(heard, Reply):
-                    self._listen(heard.news)
-                    if heard.error:
-                        raise heard.error
-                    results[number] = heard.result
-                elif heard:
-                    self._listen(heard)
+                if reply and reply.error:
+                    raise reply.error
+                if reply:
+                    results[number] = reply.result
         return [results[number] for number in own]
 
     def _new_host(self, number: int, placement: Placement) -> Host:
         if not self._count:
-            return LocalHost(self.shards[0], self._check)
+            return LocalHost(self.shards[0], self._learner)
         from .direct import DirectHost, RayHost
 
         host = DirectHost if is_private() else RayHost
-        return host(number, self.shards[number], placement, self._check, replaces=self._generations[number] > 0)
+        return host(number, self.shards[number], placement, self._learner, replaces=self.generations[number] > 0)
 
     def _set_up(self, numbers: Sequence[int]) -> Any:
         """Start new workers. Returns the spaces of their envs."""
         silence_s = max(SETUP_S, self._silence_s)
-        plans = {n: (self._plan._replace(entropy=(*self._plan.entropy, self._generations[n])),) for n in numbers}
+        plans = {n: (self._plan._replace(entropy=(*self._plan.entropy, self.generations[n])),) for n in numbers}
         spaces = self._exchange("start", (), plans, silence_s)[0]
         for method, arguments in self._setup.items():
             self._exchange(method, arguments, dict.fromkeys(numbers, ()), silence_s)
         return spaces
 
     def _replace(self, number: int) -> None:
-        self._generations[number] += 1
+        self.generations[number] += 1
         # After the loss of a node, crowding the others is better than stopping.
         hopeful = self._placement.model_copy(update={"wait_s": RESERVATION_S})
         modest = self._placement.model_copy(update={"cpus": 0})
@@ -188,3 +171,4 @@ class Pool:
                 if placement is modest:
                     raise
         self._set_up([number])
+        self._learner.listen(News(moved={number: self.places[number]}))

@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import Any
 
@@ -18,12 +17,11 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from ..envs.errors import GymwireError
 from .batches import keep_freed_memory
-from .hosts import NoRoom, Placement, Reply, WorkerLost, answer
+from .hosts import POLL_S, Learner, NoRoom, Placement, Reply, WorkerLost, answer
 from .scheduler import describe_bug
 from .session import Origin, origin
 from .worker import News, Worker
 
-POLL_S = 0.2
 CLOSE_S = 5
 # Ray sends anything larger through its object store, once for every call that it is an argument of.
 INLINE_BYTES = 100 * 1024
@@ -91,10 +89,8 @@ class GymwireWorker:
 
 
 class RayHost:
-    def __init__(
-        self, number: int, indices: range, placement: Placement, check: Callable[[], None], replaces: bool
-    ) -> None:
-        self._placement, self._check = placement, check
+    def __init__(self, number: int, indices: range, placement: Placement, learner: Learner, replaces: bool) -> None:
+        self._placement, self._learner = placement, learner
         self._actor: Any = (
             ray.remote(GymwireWorker)
             .options(
@@ -111,12 +107,14 @@ class RayHost:
             .remote(number, indices, origin())
         )
         self._reply = self._actor.where.remote()
-        self._asked_for_news: Any = None
+        # A request for news that has not been answered, and when it was made.
+        self._request: Any = None
+        self._requested = 0.0
         self._beats, self._heard, self._silence_s = -1, time.monotonic(), 0.0
 
     def ready(self) -> str:
         while (where := self._get(self._reply, POLL_S)) is None:
-            self._check()
+            self._learner.check()
             if time.monotonic() - self._heard > self._placement.wait_s:
                 raise NoRoom(_no_room(self._placement))
         return where
@@ -129,24 +127,36 @@ class RayHost:
         self._deliver(method, shared, cloudpickle.dumps(own))
         self._heard, self._silence_s = time.monotonic(), silence_s
 
-    def poll(self) -> Reply | News | None:
-        if reply := self._receive():
+    def poll(self) -> Reply | None:
+        reply = self._receive()
+        if self._request:
+            self._take_news(CLOSE_S if reply else 0)
+        if reply:
+            self._learner.listen(reply.news)
             return reply
-        news = self._get(self._asked_for_news, 0) if self._asked_for_news else None
-        if news or not self._asked_for_news:
-            self._asked_for_news = self._actor.news.remote()
-        if news and news.beats != self._beats:
-            self._beats, self._heard = news.beats, time.monotonic()
-        elif time.monotonic() - self._heard > self._silence_s:
+        # Only time in which the worker was being asked counts against it: the pool may have been busy elsewhere.
+        if (time.monotonic() - self._requested if self._request else self._requested - self._heard) > self._silence_s:
             raise WorkerLost(f"it was blocked for {self._silence_s:g} s, longer than env.timeout_s allows")
-        return news
+        if not self._request:
+            self._request, self._requested = self._actor.news.remote(), time.monotonic()
+        return None
 
-    def close(self, gently: bool = True) -> News | None:
+    def close(self, gently: bool = True) -> None:
         try:
-            with contextlib.suppress(RayError):
-                return ray.get(self._actor.close.remote(), timeout=CLOSE_S) if gently else None
+            with contextlib.suppress(WorkerLost):
+                if gently and (news := self._get(self._actor.close.remote(), CLOSE_S)):
+                    if self._request:
+                        self._take_news(0)
+                    self._learner.listen(news)
         finally:
             ray.kill(self._actor)
+
+    def _take_news(self, timeout_s: float) -> None:
+        if news := self._get(self._request, timeout_s):
+            self._request = None
+            if news.beats != self._beats:
+                self._beats, self._heard = news.beats, time.monotonic()
+            self._learner.listen(news)
 
     def _deliver(self, method: str, shared: Any, own: bytes) -> None:
         self._reply = self._actor.call.remote(method, shared, own)
@@ -186,4 +196,5 @@ def _no_room(placement: Placement) -> str:
         offered = [{key: node["Labels"].get(key) for key in placement.labels} for node in ray.nodes() if node["Alive"]]
         message += f" on a node labelled {placement.labels} (the nodes have {offered})"
         overrides.append("workers.labels")
-    return f"{message}, and the cluster has {free} free. Change {' or '.join(overrides)}, or raise workers.wait_s if nodes are on their way."
+    advice = f"Change {' or '.join(overrides)}, or raise workers.wait_s if nodes are on their way."
+    return f"{message}, and the cluster has {free} free. {advice}"

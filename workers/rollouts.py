@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault, ProtocolError
 from .actors import Actor
-from .batches import Batch, allocate, by_key, each, join, setter, take
+from .batches import Batch, allocate, bad_observation, each, join, setter, take
 from .replica import Replica
 from .scheduler import Job
 
@@ -174,28 +174,12 @@ class Collector:
 
     def _refuse_bad_values(self, fragment: Fragment) -> None:
         """Once per fragment, since a check at each step would cost more than a cheap env does."""
-        first = self.replicas[0].index
+        first, space = self.replicas[0].index, self.actor.plan.observation_space
         if not np.isfinite(fragment.rewards).all():
             raise ProtocolError(
-                f"Replica {first + np.argwhere(~np.isfinite(fragment.rewards))[0, 1]}: a reward is NaN or infinite."
+                f"Replica {first + np.argwhere(~np.isfinite(fragment.rewards))[0, 1]}: a reward is not finite."
             )
-        for key, space in by_key(self.actor.plan.observation_space).items():
-            stored, last = (by_key(batch)[key] for batch in (fragment.observations, fragment.last_observations))
-            for values in (stored, last):
-                if (bad := _bad_values(values, space)) is not None and bad.any():
-                    place = np.argwhere(bad)[0].tolist()
-                    index, within = (
-                        (first + place[1], place[2:])
-                        if values is stored
-                        else (fragment.endings[place[0]][1], place[1:])
-                    )
-                    name = f"observation{[key] if key else ''}{within or ''}"
-                    raise ProtocolError(
-                        f"Replica {index}: {name} is {values[tuple(place)]}, which a policy for {space} cannot take."
-                    )
-
-
-def _bad_values(values: np.ndarray, space: spaces.Space) -> np.ndarray | None:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return (values < 0) | (values >= (space.n if isinstance(space, spaces.Discrete) else space.nvec))
-    return ~np.isfinite(values) if values.dtype.kind == "f" else None
+        if found := bad_observation(fragment.observations, space, leading=2):
+            raise ProtocolError(f"Replica {first + found[0][1]}: {found[1]}")
+        if fragment.endings and (found := bad_observation(fragment.last_observations, space, leading=1)):
+            raise ProtocolError(f"Replica {fragment.endings[found[0][0]][1]}: {found[1]}")

@@ -18,7 +18,7 @@ from ..envs.loop import wait
 Job = Iterator[None]
 Act = Callable[[Iterable[int]], None]
 
-_OUR_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("envs", "workers"))
+_OUR_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("envs", "workers", "train"))
 
 
 class Times(NamedTuple):

@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import tempfile
-import time
 from typing import Any
 
 from ..envs.children import Child, split_command
@@ -25,7 +24,6 @@ class Simulator:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port: int = probe.getsockname()[1]
-        self.started = time.monotonic()
         self.has_answered = False
         command = fill(self._command, self._index, self.port)
         self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)

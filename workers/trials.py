@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..envs.errors import ConnectionFault, ProtocolError
 from .actors import Actor
-from .batches import setter
+from .batches import bad_observation, setter, take
 from .replica import Replica
 from .scheduler import Job
 
@@ -33,7 +33,7 @@ def play(
     watch: Callable[[Replica], None] | None = None,
 ) -> Job:
     """A cut episode is played again on its seed: leaving it out would favour short episodes."""
-    show = setter(actor.observations)
+    show, shown = setter(actor.observations), take(actor.observations, slice(row, row + 1))
     actor.noise[row] = 0
     for seed in seeds:
         trial = Trial(seed, None, 0)
@@ -45,6 +45,8 @@ def play(
                     if watch:
                         watch(replica)
                     show(row, replica.observation)
+                    if found := bad_observation(shown, actor.plan.observation_space, leading=1):
+                        raise ProtocolError(found[1])
                     yield
                     _, terminated, truncated, _ = replica.step(actor.for_env(actor.actions[row]))
                     ended = terminated or truncated

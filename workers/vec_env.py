@@ -15,7 +15,7 @@ from ..envs.env import explain
 from ..envs.errors import ConnectionFault, GymwireError
 from ..envs.recipe import recipe_for
 from .batches import join
-from .hosts import Placement
+from .hosts import Learner, Placement
 from .pool import Pool
 from .replica import Plan
 from .session import ray_session
@@ -27,7 +27,8 @@ class PoolVecEnv(VecEnv):
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self._actions: Any = None
-        self._is_reset = False
+        # The pool's generations when the caller's observations were current, or None if they are not.
+        self._in_step: list[int] | None = None
         super().__init__(pool.replicas, pool.observation_space, pool.action_space)
         self.metadata = self.get_attr("metadata", 0)[0]
 
@@ -37,7 +38,7 @@ class PoolVecEnv(VecEnv):
         self.reset_infos = [info for share in infos for info in share]
         self._reset_seeds()
         self._reset_options()
-        self._is_reset = True
+        self._in_step = list(self.pool.generations)
         return join(list(observations))
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -45,16 +46,18 @@ class PoolVecEnv(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         """Raises `ConnectionFault` if a replica has no real step to return. Call `reset` to go on."""
-        if not self._is_reset:
+        if self._in_step is None:
             raise gymnasium.error.ResetNeeded("Call reset() before the first step, and again after a fault.")
         if len(self._actions) != self.num_envs:
             raise ValueError(f"{self.num_envs} replicas need as many actions, not {len(self._actions)}.")
-        self._is_reset = False
+        in_step, self._in_step = self._in_step, None
+        if in_step != self.pool.generations:
+            raise ConnectionFault("A worker was replaced since the last step, and its episodes are lost", "worker")
         steps = self.pool.call("step", own=self._by_worker(self._actions), repeatable=False)
         for step in steps:
             if isinstance(step, ConnectionFault):
                 raise step
-        self._is_reset = True
+        self._in_step = in_step
         self.reset_infos = [info for step in steps for info in step.reset_infos]
         observations, rewards, dones = (join([step[part] for step in steps]) for part in range(3))
         return observations, rewards, dones, [info for step in steps for info in step.infos]
@@ -95,12 +98,9 @@ class PoolVecEnv(VecEnv):
         wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
         shares = {n: [index for index in wanted if index in shard] for n, shard in enumerate(self.pool.shards)}
         own = {number: (share,) for number, share in shares.items() if share}
-        results = self.pool.call("apply", function, own=own, repeatable=False)
+        results = self.pool.call("apply", function, own=own)
         found = {}
         for (share,), values in zip(own.values(), results, strict=True):
-            if isinstance(values, ConnectionFault):
-                self._is_reset = False
-                raise values
             found.update(zip(share, values, strict=True))
         return [found[index] for index in wanted]
 
@@ -126,8 +126,8 @@ class RayVecEnv(PoolVecEnv):
     ) -> None:
         recipe = recipe_for(env, **settings)
         recipe.source()
-        if replicas < 1:
-            raise GymwireError(f"replicas must be at least 1, not {replicas}.")
+        if replicas < max(workers or 1, 1):
+            raise GymwireError(f"replicas={replicas} is too few: each worker needs at least one.")
         try:
             where = Placement(count=workers, **(placement or {}))
         except ValidationError as error:
@@ -136,7 +136,7 @@ class RayVecEnv(PoolVecEnv):
             if where.count != 0:
                 stack.enter_context(ray_session(address))
             plan = Plan(recipe, (secrets.randbits(32) if seed is None else seed,), fitted=False)
-            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where))))
+            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where, Learner()))))
             self._stack = stack.pop_all()
         if seed is not None:
             self.seed(seed)

@@ -23,7 +23,7 @@ class Camera:
 
     def watch(self, replica: Replica) -> None:
         env = replica.env
-        if not self._renders or replica.length >= MAX_FRAMES or "rgb_array" not in env.metadata.get("render_modes", ()):
+        if not self._renders or replica.length >= MAX_FRAMES:
             return
         frame: Any = env.render()
         self._renders = isinstance(frame, np.ndarray) and frame.ndim == 3

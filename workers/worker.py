@@ -4,7 +4,7 @@ import copy
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +23,15 @@ from .trials import Trial, play
 class News(NamedTuple):
     """What has happened since the learner last heard."""
 
-    faults: list[Fault]
+    faults: Sequence[Fault] = ()
     # By simulator.
-    output: dict[str, str]
+    output: Mapping[str, str] = {}
     # Grows unless an env is blocking the whole worker.
-    beats: int
+    beats: int = 0
     # False while no frame has had a reward and the Env computes none.
-    has_reward: bool
+    has_reward: bool = False
+    # Where replacements of lost workers have been placed.
+    moved: Mapping[int, str] = {}
 
 
 class Step(NamedTuple):
@@ -105,10 +107,13 @@ class Worker:
 
     def film(self, weights: list[np.ndarray], max_steps: int, seed: int) -> bytes | None:
         """An MP4 of one episode, or None if the env does not render. The first replica is rebuilt for it."""
+        replica = self.replicas[0]
+        if "rgb_array" not in replica.env.metadata.get("render_modes", ()):
+            return None
         from .video import Camera
 
         self._actor.load(weights)
-        replica, camera = self.replicas[0], Camera()
+        camera = Camera()
         replica.close()
         replica.plan = replica.plan._replace(render_mode="rgb_array")
         self._scheduler.run({0: play(replica, 0, self._actor, [seed], max_steps, [], camera.watch)}, self._actor.act)

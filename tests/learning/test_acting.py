@@ -10,6 +10,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from support import train
 from toys import Dice, Spy, spy
 
+from gymwire.envs import GymwireError
 from gymwire.train.config.algorithm import Algorithm
 from gymwire.train.learners.build import build_model
 from gymwire.workers.actors import Actor
@@ -121,3 +122,10 @@ def test_updates_per_transition_do_not_fall_with_more_replicas(overrides, ratio,
     train("env.id=toys:Dice", "steps=256", "algo.learning_starts=0", "eval.episodes=0", spy(), *overrides)
     assert Spy.last.model._n_updates == 256 * ratio
     assert f"{ratio:g} updates per transition" in capsys.readouterr().out
+
+
+def test_training_by_episodes_needs_one_replica_and_keeps_gsdes_noise_for_an_episode():
+    overrides = ("env.id=toys:Dice", "env.kwargs.played=box", "algo=sac", "algo.train_freq=[1,episode]", "steps=8")
+    with pytest.raises(GymwireError, match=r"only with env\.replicas=1"):
+        train(*overrides)
+    assert train(*overrides, "env.replicas=1", "algo.use_sde=true")["acting"].startswith("lock-step")

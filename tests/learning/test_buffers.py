@@ -220,8 +220,9 @@ def test_a_callback_stops_training_at_its_step():
 
 def test_stock_callbacks_keep_their_meaning(tmp_path):
     stock = "_target_:stable_baselines3.common.callbacks"
-    callbacks = f"[{{{stock}.CheckpointCallback,save_freq:10,save_path:saved}},{{{stock}.StopTrainingOnMaxEpisodes,max_episodes:6}}]"
-    summary = train("env.id=toys:Mimic", "env.replicas=4", "algo.n_steps=16", f"callbacks={callbacks}")
+    saves = f"{{{stock}.CheckpointCallback,save_freq:10,save_path:saved}}"
+    stops = f"{{{stock}.StopTrainingOnMaxEpisodes,max_episodes:6}}"
+    summary = train("env.id=toys:Mimic", "env.replicas=4", "algo.n_steps=16", f"callbacks=[{saves},{stops}]")
     assert summary["steps"] == 6 * 5 * 4
     assert {file.name for file in tmp_path.glob("saved/*")} == {
         f"rl_model_{steps}_steps.zip" for steps in (40, 80, 120)

@@ -74,8 +74,13 @@ def update_and_compare(stock, ours, progress):
         (A2C, "vector", "discrete", {"ent_coef": 0.01}),
         (A2C, "vector", "box", {"normalize_advantage": True, "use_rms_prop": False}),
         (DQN, "vector", "discrete", {"n_steps": 3, "max_grad_norm": 0.3}),
-        # Wide enough for oneDNN. Adam's usual epsilon would blow the rounding of tiny gradients up to whole steps.
-        (SAC, "vector", "box", {"policy_kwargs": {"net_arch": [768, 768], "optimizer_kwargs": {"eps": 1e-2}}}),
+        # Wide enough for oneDNN. Smooth, since among this many ReLUs rounding always tips one over.
+        (
+            SAC,
+            "vector",
+            "box",
+            {"policy_kwargs": {"net_arch": [768, 768], "activation_fn": torch.nn.Tanh}, "learning_rate": 2e-4},
+        ),
         (DQN, "parts", "discrete", {}),
         (SAC, "vector", "box", {"target_update_interval": 2}),
         (SAC, "index", "box", {"use_sde": True, "ent_coef": 0.1}),

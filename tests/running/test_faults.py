@@ -286,3 +286,65 @@ def test_connections_survive_a_pause_longer_than_the_servers_ping_timeout(simula
     url = simulator(program=[tmp_path / "pinging.py"])
     summary = train(*LEDGER, f"env.connection.url={url}", "algo.n_steps=8", "steps=128", spy(pause_s=1.5), workers=1)
     assert summary["faults"] == {}
+
+
+class Meddler(Spy):
+    """Kills the only worker after the second rollout, and sets an attribute before each, as a curriculum does."""
+
+    def _on_rollout_start(self):
+        super()._on_rollout_start()
+        self.training_env.set_attr("level", len(self.weights))
+
+    def _on_rollout_end(self):
+        if len(self.weights) == 2:
+            os.kill(self.training_env.unwrapped.pool.call("apply", lambda _: os.getpid(), own={0: ([0],)})[0][0], 9)
+
+
+@on_ray
+def test_a_worker_that_is_lost_between_steps_is_replaced_and_only_a_lock_step_run_stops(simulator, capsys):
+    overrides = (
+        *LEDGER,
+        f"env.connection.url={simulator('ledger')}",
+        "steps=128",
+        "callbacks=[{_target_:test_faults.Meddler}]",
+    )
+    assert train(*overrides, "algo=dqn", workers=1)["faults"] == {"worker": 1}
+    assert check_replay_buffer(Spy.last.model.replay_buffer) == 8
+    assert "Worker 0 is now on" in capsys.readouterr().err
+    with pytest.raises(GymwireError, match="A worker was replaced since the last step"):
+        train(*overrides, "algo=sb3_contrib:QRDQN", workers=1, output="lock-step")
+    assert Spy.last.model.replay_buffer.size() == 8
+    check_replay_buffer(Spy.last.model.replay_buffer)
+
+
+@on_ray
+def test_a_fault_in_a_slow_fragment_is_counted(tmp_path):
+    breaks = (
+        "env.id=toys:Breaks",
+        f"env.kwargs={{how:hang,once:{tmp_path}/happened}}",
+        "env.replicas=1",
+        "env.blocking=true",
+    )
+    summary = train(*breaks, "env.timeout_s=0.5", "algo.n_steps=64", "steps=64", "eval.episodes=0", workers=1)
+    assert summary["faults"] == {"timeout": 1}
+
+
+class Poisoner(Spy):
+    def _on_rollout_start(self):
+        self.logger.record("network/packet_loss", np.nan)
+        if self.model.num_timesteps == 128:
+            self.model.policy.action_net.bias.data[0] = np.nan
+
+
+def test_broken_weights_never_reach_an_env():
+    with pytest.raises(GymwireError, match="diverged"):
+        train(
+            "env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "callbacks=[{_target_:test_faults.Poisoner}]"
+        )
+    assert Spy.last.model.num_timesteps == 128
+
+
+def test_a_bug_in_the_final_evaluation_leaves_a_summary_and_a_checkpoint():
+    with pytest.raises(GymwireError, match=r"observation\[1\] is nan"):
+        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "algo.n_steps=8", "steps=64")
+    assert summary_of("run")["steps"] == 64 and load_policy("run", 64)

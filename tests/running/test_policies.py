@@ -119,6 +119,7 @@ def test_periodic_evaluation_leaves_training_alone_and_keeps_the_best_with_its_o
     ("override", "expected"),
     [
         ("policy=bset", "Did you mean best?"),
+        ("policy=elsewhere/checkpoints/000000000128.zip", "has no policy"),
         ("algo.gamma=0.5", "algo.gamma cannot be changed"),
         ("env.kwargs.played=multi", "action space is MultiDiscrete"),
         ("output=run", "never overwritten"),
@@ -219,8 +220,9 @@ sys.modules["gymwire"] = None
 warnings.simplefilter("error", UserWarning)
 actions = {{}}
 for name in {list(runs)}:
+    env = gymnasium.make("CartPole-v1" if name == "DQN" else "Pendulum-v1")
     for file in (max(glob.glob(name + "/checkpoints/*")), name + "/policy/model.zip"):
-        model = getattr(stable_baselines3, name).load(file, gymnasium.make("CartPole-v1" if name == "DQN" else "Pendulum-v1"))
+        model = getattr(stable_baselines3, name).load(file, env)
     actions[name] = model.predict(numpy.ones(model.observation_space.shape), deterministic=True)[0].ravel().tolist()
     model.learning_starts = 0
     model.learn(8)

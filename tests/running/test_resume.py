@@ -1,5 +1,6 @@
 """A stopped run continues from its checkpoint as if it had not stopped."""
 
+import contextlib
 import copy
 import random
 import shutil
@@ -177,3 +178,13 @@ def test_a_later_format_is_refused():
     Path("run/run.json").write_text('{"format": 2}')
     with pytest.raises(GymwireError, match="Upgrade Gymwire"):
         resume()
+
+
+def test_a_run_finds_its_callbacks_from_another_folder(tmp_path):
+    (tmp_path / "mine.py").write_text("from toys import Spy as Mine")
+    train(*PPO, "callbacks=[{_target_:mine.Mine}]")
+    sys.path.remove(str(tmp_path))
+    del sys.modules["mine"]
+    (tmp_path / "elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):
+        assert resume("steps=320", run="../run")["steps"] == 320

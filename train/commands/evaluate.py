@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -47,13 +48,12 @@ def main(words: list[str]) -> int:
             folder.config.read_text("utf-8"), [*map(parse, _HERE), *overrides], tuple(Options.model_fields)
         )
         for key in config.changed:
-            if not key.startswith(("env.", "eval.", "workers.", "ray.", "storage", "seed", "device")):
-                raise GymwireError(
-                    f"{key} cannot be changed for an evaluation. Override keys under env, eval, workers or ray."
+            if not key.startswith(("env.", "eval.", "workers.", "ray.", "storage")):
+                advice = (
+                    "Episodes start from eval.seed." if key == "seed" else "Use keys under env, eval, workers or ray."
                 )
+                raise GymwireError(f"{key} cannot be changed for an evaluation. {advice}")
         settings = config.settings
-        if "seed" in config.changed:
-            raise GymwireError("seed was the training's. The episodes of an evaluation start from eval.seed.")
         settings.eval.episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
         settings.env.replicas = max(min(settings.env.replicas, settings.eval.episodes), settings.workers.count or 0)
         with users_code("env.id"):
@@ -75,7 +75,7 @@ def main(words: list[str]) -> int:
         pool.install(publisher.plan)
         result = score(pool, publisher.weights(), settings, borrow=True)
 
-        row = (redact(options.run), options.policy, f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
+        row = (redact(options.run), _name(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
         show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
         for caveat in result.caveats():
             say(caveat)
@@ -85,10 +85,14 @@ def main(words: list[str]) -> int:
         if options.video and not settings.env.typed_class():
             place = output or (Path() if "://" in options.run else folder.path)
             _film(pool, publisher.weights(), settings, place / f"video-{card['steps']}.mp4")
-    return 0 if result.mean is not None else 1
+        return 0 if result.mean is not None else 1
 
 
-def _film(pool: Pool, weights: list, settings: Settings, path: Path) -> None:
+def _name(file: Path) -> str:
+    return {"policy": "last", "best": "best"}.get(file.parent.name, file.name)
+
+
+def _film(pool: Pool, weights: list[Any], settings: Settings, path: Path) -> None:
     try:
         film = pool.call("film", weights, step_limit(settings), own={0: (settings.eval.seed,)}, setup=True)[0]
         if film:

@@ -12,7 +12,7 @@ from ..config.job_config import JobConfig
 from ..config.overrides import expand_sweeps, parse, take
 from ..config.preflight import build_callbacks, preflight, users_code
 from ..connect import join_ray, open_pool
-from ..display import command_line, report_failure, say, show_table
+from ..display import command_line, report_failure, say, show_summary, show_table
 from ..runs.card import check_messages, enter_project
 from ..runs.folder import RunFolder, durable, new_path, refuse_existing
 from ..runs.storage import Mirror, is_url
@@ -78,9 +78,7 @@ def resume_run(source: str, overrides: list[Override]) -> dict[str, Any]:
         settings = config.settings
         for key in config.changed:
             if any(f"{key}.".startswith(f"{fixed}.") for fixed in FIXED_FOR_A_RUN):
-                raise GymwireError(
-                    f"{key} cannot be changed on resume: the checkpoint was trained under the stored value. Start a new run."
-                )
+                raise GymwireError(f"{key} cannot be changed on resume: the checkpoint depends on it. Start a new run.")
         if not folder.checkpoints():
             raise GymwireError(f"{folder.shown} has no complete checkpoint to resume from.")
         checkpoint = folder.checkpoints()[-1]
@@ -152,25 +150,15 @@ def _train(
     from ..runs.keeper import Keeper
 
     with contextlib.ExitStack() as stack:
-        keeper, watch = (
-            stack.enter_context(contextlib.closing(Keeper(config, folder, mirror, resumed))),
-            Watch(folder.path),
-        )
+        keeper = stack.enter_context(contextlib.closing(Keeper(config, folder, mirror, resumed)))
+        watch = Watch(folder.path)
         # A resumed run must not play the first one's episodes again.
         pool = open_pool(config.settings, watch, stack, entropy=(keeper.first_step,))
         summary, score = Job(config.settings, algorithm, callbacks, pool, watch, keeper).run()
-
-    seconds = summary["seconds"]
-    shares = [f"{part} {value / seconds['total']:.0%}" for part, value in seconds.items() if part != "total" and value]
-    say(
-        f"Trained {summary['steps']:,} steps in {seconds['total']:,.1f} s ({summary['steps_per_second']:,.0f} steps/s): {', '.join(shares)}"
-    )
-    if summary["faults"]:
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in summary["faults"].items())
-        places = ", ".join(f"{place} ({count:,})" for place, count in watch.by_place.most_common(3))
-        say(f"Faults: {kinds}. Most at {places}. faults.csv lists them.")
-    if score:
-        say("\n".join([f"Score: {score}", *score.caveats()]))
-    say(f"Run folder: {folder.shown}" + (f", mirrored to {redact(mirror.url)}" if mirror else ""))
+        show_summary(summary)
+        if score:
+            say("\n".join([f"Score: {score}", *score.caveats()]))
+        say(f"Run folder: {folder.shown}")
+        keeper.upload()
     say(f"Next: {command_line('evaluate', f'run={redact(mirror.url) if mirror else folder.shown}')}")
     return summary

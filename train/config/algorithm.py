@@ -46,7 +46,8 @@ class Shell(gymnasium.Env):
         self.observation_space, self.action_space = observation_space, action_space
 
     def vectorised(self) -> VecEnv:
-        return DummyVecEnv([lambda: self])
+        """Two of them, since PPO refuses a rollout of a single step."""
+        return DummyVecEnv([lambda: self, lambda: copy.copy(self)])
 
 
 class Algorithm:

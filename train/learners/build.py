@@ -12,6 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from threadpoolctl import threadpool_limits
 
+from ...envs.errors import GymwireError
 from ...workers.batches import by_key, keep_freed_memory
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
@@ -25,6 +26,11 @@ GPU_PAYS = 3e8
 MAX_THREADS = 8
 
 
+def _trains_by_episode(arguments: dict[str, Any]) -> bool:
+    frequency = arguments.get("train_freq")
+    return isinstance(frequency, tuple) and frequency[1] == "episode"
+
+
 def why_lock_step(algorithm: Algorithm, arguments: dict[str, Any]) -> str | None:
     """Why the algorithm must step a VecEnv itself and cannot take fragments, if that is so."""
     if algorithm.cls not in LEARNERS:
@@ -33,6 +39,8 @@ def why_lock_step(algorithm: Algorithm, arguments: dict[str, Any]) -> str | None
         return "it has its own replay_buffer_class"
     if not (arguments.get("replay_buffer_kwargs") or {}).get("handle_timeout_termination", True):
         return "without handle_timeout_termination, a cut episode would look terminated"
+    if arguments.get("use_sde") and _trains_by_episode(arguments):
+        return "gSDE's noise must last for a whole episode"
     buffer_class = arguments.get("rollout_buffer_class") or RolloutBuffer
     if buffer_class.add not in (RolloutBuffer.add, DictRolloutBuffer.add):
         return "its rollout_buffer_class has its own add"
@@ -43,6 +51,8 @@ def build_model(
     algorithm: Algorithm, env: VecEnv, normalize: bool, seed: int | None, device: str, **changes: Any
 ) -> Any:
     arguments = algorithm.arguments(env) | changes
+    if _trains_by_episode(arguments) and env.num_envs > 1:
+        raise GymwireError("algo.train_freq can count episodes only with env.replicas=1. Give a number of steps.")
     if normalize:
         # Pixels are scaled by the policy, and choices have no scale.
         parts = by_key(env.observation_space)

@@ -75,6 +75,7 @@ class Feed:
         if normalizer := model.get_vec_normalize_env():
             normalizer.old_obs = take(rows.fragment.observations, step + 1)
             normalizer.old_reward = rows.fragment.rewards[step]
+        model._last_obs = take(rows.seen, step)
         row = {"new_obs": take(rows.seen, step + 1), "rewards": rows.rewards[step], "dones": rows.dones[step]}
         callback.update_locals({"self": model, "env": model.env, "infos": infos, **row, **more_locals})
         return infos if callback.on_step() else None

@@ -51,7 +51,8 @@ class OffPolicyLearner(Fed, OffPolicyAlgorithm):
             if self.feed.has_callbacks:
                 sent = self.policy.unscale_action(actions) if self.policy.squash_output else actions
                 more = {"actions": sent, "buffer_actions": actions, "replay_buffer": replay_buffer}
-            infos = self.feed.announce(rows, step, callback, num_collected_steps=steps, **more)
+                more |= {"num_collected_steps": steps, "num_collected_episodes": episodes, "train_freq": train_freq}
+            infos = self.feed.announce(rows, step, callback, **more)
             if infos is None:
                 return RolloutReturn(steps * self.n_envs, episodes, continue_training=False)
 

@@ -93,7 +93,7 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
         return True
 
     def _assess(self, observations: Batch, others: Batch, actions: np.ndarray) -> np.ndarray:
-        """The values of the observations and then of the others, and in a second row, the actions' log-probabilities."""
+        """The values of the observations and then the others, and in a second row the actions' log-probabilities."""
         count = len(actions) + len(next(iter(by_key(others).values())))
         # Chunks of one size for the whole run, so that one recording serves them all.
         usual, row_values = len(actions) + 2 * self.n_envs, sum(part[0].size for part in by_key(observations).values())

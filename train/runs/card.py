@@ -3,9 +3,14 @@
 import contextlib
 import itertools
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
+import yaml
+from omegaconf import OmegaConf
+
+from ...envs.env import Env
 from ...envs.errors import GymwireError
 from ...envs.imports import NotFound
 from ...envs.recipe import EnvRecipe
@@ -13,7 +18,9 @@ from ...envs.spaces.fitting import Fitted
 from ...envs.spaces.schema import schema_of
 from ...envs.spaces.storage import dump_space, load_space
 from ...workers.pool import Pool
-from ..config.settings import Settings
+from ..config.job_config import JobConfig
+
+_FROM_ENVIRONMENT = "${oc.env:"
 
 
 def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
@@ -24,27 +31,38 @@ def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
     return pool.call("apply", spaces, own={0: ([0],)})[0][0]
 
 
-def write_card(settings: Settings, pool: Pool) -> dict[str, Any]:
-    typed = settings.env.typed_class()
+def write_card(config: JobConfig, pool: Pool) -> dict[str, Any]:
+    settings, written = config.settings, yaml.safe_load(config.stored())["env"]["wrappers"]
+    typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "wrappers", "max_episode_steps"})
     return {
         "algo": settings.algo,
         "normalize": settings.normalize,
-        "env": settings.env.model_dump(include={"id", "wrappers", "max_episode_steps"}),
+        "env": env | {"wrappers": written} if _FROM_ENVIRONMENT in str(written) else env,
         "project": os.getcwd(),
         "messages": typed and schema_of(typed).fields(),
         "spaces": unfitted_spaces(pool),
     }
 
 
-def enter_project(recipe: EnvRecipe, project: str, stack: contextlib.ExitStack) -> None:
-    """If the env's module is not to be found from here, work from where the run was started."""
+def recipe_of(card: dict[str, Any], env: type[Env] | None) -> EnvRecipe:
+    values: Any = card["env"]
+    if _FROM_ENVIRONMENT in str(values):
+        values = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    return EnvRecipe(**values | ({"id": env} if env else {}))
+
+
+def enter_project(recipe: EnvRecipe | None, project: str, stack: contextlib.ExitStack) -> None:
+    """Look for modules also where the run was started. If the env's own is only there, work from there."""
     try:
-        recipe.source()
+        if recipe:
+            recipe.source()
     except NotFound:
-        if not Path(project).is_dir():
+        if not (recipe and Path(project).is_dir()):
             raise
         stack.enter_context(contextlib.chdir(project))
         recipe.source()
+    if project not in sys.path and Path(project).is_dir():
+        sys.path.append(project)
 
 
 def check_messages(card: dict[str, Any], recipe: EnvRecipe) -> None:

@@ -101,9 +101,8 @@ class RunFolder:
     def about(self) -> dict[str, Any]:
         """`format`, and the `project` folder that the run was started from."""
         if not (self.path / "run.json").is_file():
-            raise GymwireError(
-                f"{self.shown} is not a run folder: {'it has no run.json' if self.path.exists() else 'it does not exist'}."
-            )
+            reason = "it has no run.json" if self.path.exists() else "it does not exist"
+            raise GymwireError(f"{self.shown} is not a run folder: {reason}.")
         about = json.loads((self.path / "run.json").read_bytes())
         check_format(about.get("format"), self.shown)
         return about

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...envs.errors import GymwireError
+from ...workers.heads import Diverged
 from ...workers.pool import Pool
 from ..config.job_config import JobConfig
 from ..display import say
@@ -27,18 +28,16 @@ class Keeper:
     """`resumed` is the checkpoint to continue from."""
 
     def __init__(self, config: JobConfig, folder: RunFolder, mirror: Mirror | None, resumed: Path | None) -> None:
-        self._config, self.settings, self.folder, self._mirror, self._resumed = (
-            config,
-            config.settings,
-            folder,
-            mirror,
-            resumed,
-        )
+        self._config, self.settings, self.folder = config, config.settings, folder
+        self._mirror, self._resumed = mirror, resumed
         self._state = archives.read(resumed, archives.STATE) if resumed else {}
         self.seconds: dict[str, float] = dict.fromkeys(("total", *_PARTS), 0.0) | self._state.get("seconds", {})
         self.evaluations: list[list[float]] = self._state.get("evaluations", [])
         self.evaluated_at: int = self._state.get("evaluated_at", 0)
-        self.best_score = archives.read(folder.best).get("score") if folder.best.exists() else None
+        best = archives.read(folder.best) if folder.best.exists() else None
+        # Seeds that faults left unfinished are the long episodes, so a mean without them ranks below any with them.
+        self._best: tuple[int, float] | None = (-best.get("unfinished", 0), best["score"]) if best else None
+        self._next_checkpoint = 0.0
         self.first_step: int = archives.read(resumed)["steps"] if resumed else 0
         self._running: dict[str, float] = {}
         self._closing = contextlib.ExitStack()
@@ -48,7 +47,7 @@ class Keeper:
         self._model, self._watch = model, watch
         if self._resumed:
             check_spaces(archives.read(self._resumed), pool)
-        self._card = write_card(self.settings, pool)
+        self._card = write_card(self._config, pool)
         self.logs = Logs(self.folder.path, pool.shards, self._state.get("logs", {}), bool(model.verbose))
         self._closing.callback(self.logs.close)
         self._closing.callback(setattr, watch, "on_fault", watch.on_fault)
@@ -84,7 +83,7 @@ class Keeper:
     def checkpoint(self) -> None:
         started, model = time.monotonic(), self._model
         if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
-            raise GymwireError("Training diverged: the policy's weights are NaN or infinite, and were not saved.")
+            raise Diverged
         seconds = self.seconds | {
             part: self.seconds[part] + time.perf_counter() - at for part, at in self._running.items()
         }
@@ -101,7 +100,7 @@ class Keeper:
             for old in self.folder.checkpoints()[: -self.settings.checkpoint.keep]:
                 old.unlink()
             try:
-                self._upload()
+                self.upload()
             except GymwireError as error:
                 say(f"{error}\nTraining goes on, and the next checkpoint tries again.", error=True)
         now = time.monotonic()
@@ -113,15 +112,19 @@ class Keeper:
             return
         self.evaluations = [*(entry for entry in self.evaluations if entry[0] != steps), [steps, score.mean]]
         self.logs.record_now(steps, {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length})
-        if self.best_score is None or score.mean >= self.best_score:
-            self.best_score = score.mean
-            archives.save(self.folder.best, self._model, {**self._card, "score": score.mean})
+        unfinished = len(score.unfinished)
+        if self._best is None or (-unfinished, score.mean) >= self._best:
+            self._best = -unfinished, score.mean
+            archives.save(self.folder.best, self._model, {**self._card, "score": score.mean, "unfinished": unfinished})
 
     def rescue(self, path: dict[str, str]) -> None:
         """Save what can be saved of a job that is ending early, without hiding why it ends."""
         try:
             self.checkpoint()
             self.finish(None, path, finished=False)
+            self.upload()
+        except Diverged:
+            pass
         except (GymwireError, OSError) as error:
             say(str(error), error=True)
         if checkpoints := self.folder.checkpoints():
@@ -141,7 +144,7 @@ class Keeper:
             "steps": steps,
             "steps_per_second": steps / total_s if total_s else 0.0,
             **(score.summary() if score else {"eval_mean_reward": None}),
-            "best_mean_reward": self.best_score,
+            "best_mean_reward": self._best and self._best[1],
             **self._faults(),
             "seconds": {
                 "total": round(total_s, 3),
@@ -153,12 +156,11 @@ class Keeper:
         write_json(self.folder.path / "summary.json", summary)
         self.logs.flush()
         plot_rewards(self.folder.path, self.settings.env.id, self.evaluations)
-        self._upload()
         return summary
 
     def _faults(self) -> dict[str, Any]:
         return {"faults": dict(self._watch.by_kind), "faults_by_replica": dict(self._watch.by_place.most_common())}
 
-    def _upload(self) -> None:
+    def upload(self) -> None:
         if self._mirror:
             self._mirror.upload(self.folder.path)

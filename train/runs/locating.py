@@ -18,8 +18,15 @@ def policy_file(run: str, which: str, stack: contextlib.ExitStack) -> tuple[RunF
         path = durable(run).absolute()
         direct = path / MODEL if path.is_dir() else path
         if direct.is_file():
+            if which != "last":
+                raise GymwireError(f"{run} is a single policy. To choose policy={which}, name the run folder.")
             return RunFolder(direct.parents[1]), direct
-    stem = Path(which).stem
+        if "/" in which:
+            folder = RunFolder(durable(run))
+            for file in (Path(which).absolute(), folder.path / which):
+                if (file := file / MODEL if file.is_dir() else file).is_file():
+                    return folder, file
+    stem = which.removeprefix("checkpoints/").removesuffix(".zip")
     name = {"last": f"policy/{MODEL}", "best": f"best/{MODEL}"}.get(which, f"checkpoints/{stem.zfill(12)}.zip")
     if is_url(run):
         mirror, folder = Mirror(run), RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))

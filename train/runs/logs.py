@@ -18,7 +18,7 @@ from stable_baselines3.common.logger import (
     TensorBoardOutputFormat,
     filter_excluded_keys,
 )
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary  # pyright: ignore[reportAttributeAccessIssue]
 
 from ...workers.replica import Fault
 from ...workers.rollouts import Episode
@@ -89,7 +89,7 @@ def _number_or_text(cell: str | None) -> Any:
 
 
 class TensorBoard(TensorBoardOutputFormat):
-    """Writes a row's numbers as one event. SB3 writes and flushes one for each, which takes longer than some updates."""
+    """Writes a row's numbers as one event. SB3 writes and flushes one for each, which is as slow as an update."""
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "tensorboard")

@@ -146,7 +146,9 @@ def _exponential(run: Run, out: Array, base: float, exponent: Array) -> None:
 
 def _zeros_like(like: Array) -> Array:
     """In the same layout, so that NumPy sees one flat loop. All share their memory, which then stays in the cache."""
-    is_dense = like.size and sum((size - 1) * step for size, step in zip(like.shape, like.strides, strict=True)) < like.nbytes
+    is_dense = (
+        like.size and sum((size - 1) * step for size, step in zip(like.shape, like.strides, strict=True)) < like.nbytes
+    )
     return np.ndarray(like.shape, like.dtype, _zero_bytes(like.nbytes), strides=like.strides if is_dense else None)
 
 

@@ -50,7 +50,9 @@ class Graph:
     def array(self, name: str) -> np.ndarray:
         return self.named[name].within(self.lasting[self.named[name].storage])
 
-    def bind(self, replacements: Mapping[str, np.ndarray] = {}, kernels: Mapping[str, Kernel] = KERNELS) -> Callable[[], None]:
+    def bind(
+        self, replacements: Mapping[str, np.ndarray] = {}, kernels: Mapping[str, Kernel] = KERNELS
+    ) -> Callable[[], None]:
         """A function that repeats the recorded calls. Contiguous `replacements` stand in for named tensors."""
         memory = dict(self.lasting)
         for name in replacements.keys() & self.named.keys():
