@@ -30,6 +30,7 @@ class ConnectedEnv(gymnasium.Env):
     """
 
     def __init__(self, env: Env, timeout_s: float | None = None) -> None:
+        _check_methods(env)
         self.env = env
         self.timeout_s = timeout_s or env.timeout_s
         self.schema = schema_of(type(env))
@@ -68,6 +69,11 @@ class ConnectedEnv(gymnasium.Env):
 
         if self._connected:
             wait(disconnect(), self.timeout_s)
+
+    def refuse_unasked(self) -> None:
+        """An Env with a `step` of its own may expect several frames for one action."""
+        if self.env.connection.unread and type(self.env).step is Env.step:
+            raise self.env.connection.unasked()
 
     def _read(self, frame: Frame) -> tuple[Any, dict[str, Any]]:
         self.observe = self.env.parse(frame)
@@ -115,8 +121,7 @@ class ConnectedEnv(gymnasium.Env):
         """A greeting that came late was just taken for the first reply. If so, the real one arrives now."""
         if isinstance(self.env.connection, JsonConnection):
             await asyncio.sleep(QUIET_S)
-            if self.env.connection.unread and type(self.env).step is Env.step:
-                raise self.env.connection.unasked()
+            self.refuse_unasked()
         self._seen_quiet = True
 
     def _disconnect(self) -> None:
@@ -127,10 +132,21 @@ class ConnectedEnv(gymnasium.Env):
                 self.env.close()
 
 
-def _hook(env: Env, name: str) -> Callable[..., Any] | None:
-    hook = getattr(env, name, None)
+def _check_methods(env: Env) -> None:
+    if not hasattr(env, "connection"):
+        raise GymwireError(f"{type(env).__name__}.__init__ must call super().__init__(connection_info).")
+    for owner, names in ((env, ("connect", "reset", "step")), (env.connection, ("connect", "read", "send"))):
+        _hook(owner, "close")
+        for name in names:
+            method = getattr(owner, name)
+            if not any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method)))):
+                raise GymwireError(f"{type(owner).__name__}.{name} must be declared with async def.")
+
+
+def _hook(owner: object, name: str) -> Callable[..., Any] | None:
+    hook = getattr(owner, name, None)
     if inspect.iscoroutinefunction(hook):
-        raise GymwireError(f"{type(env).__name__}.{name} must be a plain method, not an async one.")
+        raise GymwireError(f"{type(owner).__name__}.{name} must be a plain method, not an async one.")
     return hook if callable(hook) else None
 
 

@@ -66,8 +66,13 @@ def _load_file(file: Path, as_written: str) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
-        except BaseException:
+        except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, ImportError) and "no known parent package" in str(error):
+                module = ".".join(Path(os.path.relpath(file)).with_suffix("").parts)
+                raise GymwireError(
+                    f"{as_written} uses relative imports, so name it as a module of its package: {module}:<Name>."
+                ) from None
             raise
     return sys.modules[name]
 

@@ -1,6 +1,7 @@
 """Envs written for OpenAI Gym's API."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import sys
@@ -11,10 +12,12 @@ from typing import Any
 import gymnasium
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
+from .errors import GymwireError
 from .spaces.storage import dump_space, load_space
 
 # Blocking replicas are built at the same time, each on its own thread.
 _ALIASING = threading.RLock()
+_RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
 
 @contextlib.contextmanager
@@ -41,11 +44,27 @@ def modernise(env: Any, render_mode: str | None = None) -> gymnasium.Env:
     parameters = inspect.signature(env.reset).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     has_new_reset = (takes_all or {"seed", "options"} <= parameters.keys()) and "return_info" not in parameters
-    if isinstance(env, gymnasium.Wrapper) or (
-        isinstance(env, gymnasium.Env) and has_new_reset and not _has_old_habits(env)
-    ):
+    if isinstance(env, gymnasium.Wrapper):
+        return env
+    if isinstance(env, gymnasium.Env) and has_new_reset and not _has_old_habits(env):
+        for name in _RESULTS:
+            if getattr(getattr(env, name), "__func__", None) is getattr(type(env), name):
+                setattr(env, name, functools.partial(_first_call, env, name))
         return env
     return OldGymEnv(env, takes_all or "seed" in parameters, render_mode)
+
+
+def _first_call(env: gymnasium.Env, name: str, /, *arguments: Any, **options: Any) -> Any:
+    """Only a result shows that an env is half migrated. This stands in for the method once, so later calls are free."""
+    with contextlib.suppress(AttributeError):
+        delattr(env, name)
+    result, wanted = getattr(env, name)(*arguments, **options), _RESULTS[name]
+    if not (isinstance(result, tuple | list) and len(result) == len(wanted) and isinstance(result[-1], dict | None)):
+        raise GymwireError(
+            f"{type(env).__name__} has Gymnasium's reset(seed, options), so its {name} must return "
+            f"({', '.join(wanted)}), where info is a dict."
+        )
+    return result
 
 
 def _has_old_habits(env: gymnasium.Env) -> bool:

@@ -79,6 +79,13 @@ class EnvRecipe(BaseModel):
         }
         return fill(info, index, port)
 
+    def check_connection(self) -> None:
+        if self.connection and not self.typed_class():
+            raise GymwireError(
+                "env.connection is only for an env.id that names a subclass of Gymwire's Env, and this one would "
+                "ignore it. Pass a Gymnasium env's constructor arguments as env.kwargs.<name>."
+            )
+
     def build(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
         """Replica `index`, talking to the simulator that was launched on `port`."""
 
@@ -89,6 +96,7 @@ class EnvRecipe(BaseModel):
 
     def build_bare(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
         """The env under its time limit, before the user's wrappers."""
+        self.check_connection()
         source, kwargs = self.source(), fill(self.kwargs, index, port)
         if isinstance(source, EnvSpec):
             with gym_importable():
@@ -101,7 +109,7 @@ class EnvRecipe(BaseModel):
             env.unwrapped.spec = dataclasses.replace(env.unwrapped.spec or source, entry_point=source.entry_point)
             return env
         if self.typed_class():
-            _check_arguments(source, kwargs)
+            _check_arguments(source, kwargs, _connection_parameter(source, kwargs))
             env = ConnectedEnv(source(self.connection_info(index, port), **kwargs), self.timeout_s)
         else:
             env = _create(source, render_mode, **kwargs)
@@ -177,14 +185,37 @@ def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kw
     _check_arguments(creator, kwargs)
     env = creator(**kwargs)
     if isinstance(env, Env):
-        return ConnectedEnv(env)
+        raise GymwireError(
+            f"env.id makes a {type(env).__name__}, which is a typed Env. Name the class itself in env.id, "
+            "and give its settings as env.connection and env.kwargs."
+        )
     if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
         raise GymwireError(f"{type(env).__name__} is not an environment: it has no {missing[0]}.")
     return modernise(env, wanted_render_mode)
 
 
-def _check_arguments(creator: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    parameters = inspect.signature(creator).parameters
+def _connection_parameter(env_class: Callable[..., Any], kwargs: dict[str, Any]) -> str:
+    """The name of the constructor's first parameter, unless that is plainly meant for something else."""
+    first = next(iter(inspect.signature(env_class).parameters.values()), None)
+    if (
+        first is None
+        or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD)
+        or first.name in kwargs
+        or not (first.default is first.empty or isinstance(first.default, dict | None))
+    ):
+        raise GymwireError(
+            f"{env_class.__name__}.__init__ gets env.connection as its first argument. Declare it as "
+            "__init__(self, connection_info=None, ...), and call super().__init__(connection_info)."
+        )
+    return first.name
+
+
+def _check_arguments(creator: Callable[..., Any], kwargs: dict[str, Any], supplied: str | None = None) -> None:
+    parameters = {name: each for name, each in inspect.signature(creator).parameters.items() if name != supplied}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in kwargs.keys() - parameters.keys():
             raise GymwireError(f"The env has no argument env.kwargs.{key}. {suggest(key, parameters)}")
+    for name, parameter in parameters.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if is_named and parameter.default is parameter.empty and name not in kwargs:
+            raise GymwireError(f"The env's argument {name} has no default. Set env.kwargs.{name}.")

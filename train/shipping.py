@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import shlex
 import shutil
@@ -81,7 +82,7 @@ def _is_ignored(entry: Path, rules: dict[Path, GitIgnoreSpec]) -> bool:
         verdict = rules[file].check_file(entry.relative_to(file.parent).as_posix() + "/" * entry.is_dir()).include
         if verdict is not None:
             return verdict
-    return entry.name == ".env" or any(os.path.exists(entry / mark) for mark in _BULKY)
+    return f"{entry.name}.".startswith(".env.") or any(os.path.exists(entry / mark) for mark in _BULKY)
 
 
 def _needed_files(runs: tuple[Settings, ...]) -> set[Path]:
@@ -96,17 +97,22 @@ def _needed_files(runs: tuple[Settings, ...]) -> set[Path]:
                 f"env.id={settings.env.id} will not be found on the cluster. "
                 "Run from a folder that holds it, and give a relative path."
             )
-        for _, value in leaves(settings.model_dump(include={"env", "algo", "callbacks"})):
-            found += _files_named(str(value))
+        values = leaves(settings.model_dump(include={"env", "algo", "callbacks"}))
+        found += _files_named([word for _, value in values for word in _words(str(value))])
     installed = [*_OURS.values(), *map(sysconfig.get_path, ("purelib", "platlib", "stdlib", "scripts"))]
     files = {Path(os.path.abspath(file)) for file in found}
     return {file for file in files if not any(map(file.is_relative_to, installed))}
 
 
-def _files_named(text: str) -> list[str]:
-    """As in `map.json`, `file.py:Class` or `./simulator --level=map.json`. An absolute path is one on the nodes."""
-    words = [text]
+def _words(text: str) -> list[str]:
     with contextlib.suppress(ValueError):
-        words += shlex.split(text)
+        return [text, *shlex.split(text)]
+    return [text]
+
+
+def _files_named(words: list[str]) -> list[str]:
+    """As in `map.json`, `file.py:Class` or `python -m sim --level=map.json`. An absolute path is one on the nodes."""
     parts = [part for word in words for part in (word, word.rpartition(":")[0], word.partition("=")[2])]
+    modules = [word.replace(".", "/") for flag, word in itertools.pairwise(words) if flag == "-m"]
+    parts += [module + ending for module in modules for ending in (".py", "/__init__.py", "/__main__.py")]
     return [part for part in parts if os.path.isfile(part) and not os.path.isabs(part)]

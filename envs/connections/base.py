@@ -55,7 +55,7 @@ class Connection(ABC):
 
     def __str__(self) -> str:
         url = getattr(self, "_connection_info", {}).get("url")
-        return str(redact(url)) if url else type(self).__name__
+        return str(redact({"url": url})["url"]) if url else type(self).__name__
 
 
 class Inbox:
@@ -110,8 +110,15 @@ class JsonConnection(Connection):
         known = (*self.KEYS, "max_frame_bytes")
         # Other keys may be meant for a subclass or for the Env, so only near misses are refused.
         for key in self._connection_info.keys() - known:
-            if nearest := difflib.get_close_matches(key, set(known) - self._connection_info.keys(), 1, 0.65):
+            # One shared word, as in key_file and ca_file, does not make a near miss.
+            cutoff = 0.85 if "_" in key else 0.65
+            if nearest := difflib.get_close_matches(key, set(known) - self._connection_info.keys(), 1, cutoff):
                 raise GymwireError(f"{type(self).__name__} has no env.connection.{key}. Did you mean {nearest[0]}?")
+        for key in ("host", "port") if self._connection_info.get("url") else ():
+            if self._connection_info.get(key) is not None:
+                raise GymwireError(
+                    f"env.connection.{key} would be ignored beside env.connection.url. Put it in the URL."
+                )
         limit = self._connection_info.get("max_frame_bytes", MAX_FRAME_BYTES)
         if not isinstance(limit, int | float) or not 1 <= limit < 2**63:
             raise GymwireError(f"env.connection.max_frame_bytes must be a positive number, not {brief(limit)}.")

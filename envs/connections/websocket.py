@@ -33,7 +33,8 @@ class WebSocketConnection(JsonConnection):
         except ValueError:
             url, valid = None, False
         if not (url and valid):
-            raise GymwireError(f"env.connection.url must look like ws://HOST:PORT or wss://HOST, not {redact(given)}.")
+            shown = redact({"url": given})["url"]
+            raise GymwireError(f"env.connection.url must look like ws://HOST:PORT or wss://HOST, not {shown}.")
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
         self._secure = url.scheme == "wss"
         headers = self._connection_info.get("headers") or {}

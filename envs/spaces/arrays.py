@@ -5,12 +5,14 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, get_args
 
 import numpy as np
 from gymnasium import spaces
 from pydantic_core import CoreSchema, core_schema
 
+from ..errors import GymwireError, brief
 from .codec import Codec, Entries, Marker
 from .scalars import FLOAT32_MAX
 from .slots import Slot, dial_slot
@@ -60,6 +62,19 @@ class Array(_ArrayMarker):
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(np.ravel(self.shape).tolist()))
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if not all(type(side) is int and side > 0 for side in self.shape):
+            raise GymwireError(
+                f"An Array needs a fixed shape, not {self.shape}. For a varying length, use a list with max_length."
+            )
+        for name, no_bound in (("low", -math.inf), ("high", math.inf)):
+            bound = getattr(self, name)
+            if not (bound is None or (isinstance(bound, Real) and (math.isfinite(bound) or bound == no_bound))):
+                raise GymwireError(
+                    f"An Array's {name} must be one number for all its elements, not {brief(bound)}. "
+                    "Declare elements with different bounds as separate fields."
+                )
+            if bound == no_bound:
+                object.__setattr__(self, name, None)
 
     @functools.cached_property
     def bounds(self) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from annotated_types import GroupedMetadata
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from ..messages import Observe
 from .codec import Codec, Ignore, Marker, Unsupported
 from .containers import Items, Model, OneOf
 from .scalars import Choice, Flag, Number
@@ -25,10 +26,14 @@ Enclosing = tuple[type[BaseModel], ...]
 def model_codec(model: type[BaseModel], path: str, without: Collection[str] = (), within: Enclosing = ()) -> Model:
     if not model.__pydantic_complete__:
         model.model_rebuild()
-    fields = {}
+    fields, within = {}, (*within, model)
     for name, field in model.model_fields.items():
         if (field.alias or name) not in without:
-            codec = fields[name] = _codec(field.annotation, field.metadata, f"{path}.{name}", (*within, model))
+            annotation = field.annotation
+            # pydantic does not validate defaults, so `x: float = None` is None when its key is absent.
+            if field.default is None and annotation is not Any and issubclass(within[0], Observe):
+                annotation = typing.cast(Any, Union)[annotation, None]
+            codec = fields[name] = _codec(annotation, field.metadata, f"{path}.{name}", within)
             if type(codec) is Codec and field.is_required():
                 codec.unplayable = "it is ignored, but has no default. Give it one."
     return Model(path, model, fields)

@@ -41,6 +41,7 @@ class Schema:
             for codec in self._played.walk()
             if codec.unplayable
         ]
+        self.problems = self.unobservable + self.unplayable
 
     def spaces(self) -> tuple[spaces.Space, spaces.Space]:
         """New observation and action spaces, since each env seeds its own."""

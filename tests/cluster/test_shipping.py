@@ -41,7 +41,9 @@ def nobody():
 
 def test_ignored_files_secrets_environments_and_runs_stay_at_home():
     write({".gitignore": "*.log", ".rayignore": "/data", "sub/.gitignore": "!kept.log"})
-    write(dict.fromkeys(["a.py", "a.log", "sub/kept.log", "sub/data/x", "data/x", ".env", ".git/HEAD"], ""))
+    write(
+        dict.fromkeys(["a.py", "a.log", "sub/kept.log", "sub/data/x", "data/x", ".env", ".env.local", ".git/HEAD"], "")
+    )
     write(dict.fromkeys(["py/pyvenv.cfg", "py/lib.py", "runs/a/run.json", "runs/a/policy/model.zip"], ""))
     Path("sub/loop").symlink_to("..")
     Path("broken").symlink_to("nowhere")
@@ -58,6 +60,8 @@ def test_ignored_files_secrets_environments_and_runs_stay_at_home():
         ({".gitignore": "env/"}, "conf/env/mine.yaml", []),
         ({".gitignore": "*.json"}, "map.json", ["env.launch=python sim.py --level=map.json"]),
         ({".gitignore": "*.json"}, "map.json", ["--multirun", "env.kwargs.level=map.json,none"]),
+        ({".gitignore": "helper.py"}, "helper.py", ["env.launch=python -m helper"]),
+        ({".gitignore": "worlds/"}, "worlds/mine.py", ["env.launch=[python,-m,worlds.mine]"]),
         ({"old/run.json": ""}, "old/model.zip", ["env.kwargs.opponent=old/model.zip"]),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 
 import gymnasium
 import numpy as np
@@ -62,6 +63,8 @@ class Walk(gymnasium.Env):
 
     def step(self, action):
         self.place += action - 0.5
+        if self.flaw == "slow":
+            time.sleep(0.01)
         if self.flaw == "raises":
             raise KeyError("gear")
         return self.seen(), np.nan if self.flaw == "nan_reward" else 1.0, False, False, {}

@@ -12,6 +12,7 @@ from peers import Count, InProcess, count, tcp_server
 
 from gymwire.envs import Action
 from gymwire.train.cli import run
+from gymwire.train.commands import check
 
 pytestmark = pytest.mark.slow
 
@@ -20,13 +21,13 @@ pytestmark = pytest.mark.slow
 def problems(capsys):
     """The problems that `gymwire check` lists."""
 
-    def check(*overrides):
+    def listed(*overrides):
         status = run("check", list(overrides))
         found = capsys.readouterr().out.split("\n- ")[1:]
         assert status == bool(found)
         return found
 
-    return check
+    return listed
 
 
 def test_a_sound_env_is_described_and_passes_without_training(capsys):
@@ -89,6 +90,12 @@ def test_a_flaw_of_a_simulator_is_listed_once(problems, replies, complaint):
             "env.id=peers:OverTcp", f"env.connection.port={port}", f"env.timeout_s={30 if replies else 0.5}"
         )
     assert complaint in problem
+
+
+def test_a_slow_env_that_never_ends_is_listed(problems, monkeypatch):
+    monkeypatch.setattr(check, "MAX_S", 0.2)
+    [problem] = problems("env.id=plain_envs:Walk", "env.kwargs.flaw=slow")
+    assert "Set env.max_episode_steps" in problem
 
 
 def test_a_simulator_that_is_not_there_is_listed_once(problems):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +10,19 @@ from support import ROOT, train
 from toys import Spy, spy
 
 from gymwire.envs import GymwireError
+from gymwire.train.cli import run
 from gymwire.train.commands import train as command
 from gymwire.train.commands.arguments import read_arguments
+from gymwire.train.display import say
 
 
 def settings_for(*words):
     return read_arguments(list(words)).configs()[0].settings
+
+
+def write_conf(name, text):
+    Path("conf", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("conf", name).write_text(text)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +44,9 @@ def settings_for(*words):
         ("env.id=missing.py:Mine", "env.id: There is no file"),
         ("env.id=toys:Dise", "Did you mean Dice?"),
         ("env.id=toys:Dice env.kwargs.playd=box", "env.kwargs.playd. Did you mean played?"),
+        ("env.kwargs.size=(3,4)", "env.kwargs.size=[3,4]"),
+        ("env.id=CartPole-v1 env.blocking=true env.connection.port=1", "as env.kwargs.<name>"),
+        ("env.connection.port=1", "env.connection.port would be ignored beside env.connection.url"),
         ("env.launch=null", "env.connection.url=ws://"),
         ("env.launch=no-such-program", "env.launch cannot start 'no-such-program'"),
         ("env.launch_per=replicas", "'worker' or 'replica'"),
@@ -116,6 +127,98 @@ def test_the_users_yaml_is_found_and_wins(tmp_path, save):
     )
     (tmp_path / "conf/config.yaml").write_bytes(save("seed: 5\nalgo:\n  n_steps: 8\n"))
     assert (settings_for().seed, settings_for().algo["n_steps"], settings_for("env=mine").env.replicas) == (5, 8, 3)
+
+
+def test_an_algo_file_without_a_target_means_the_built_in_of_its_name():
+    write_conf("algo/sac.yaml", "gamma: 0.5")
+    write_conf("algo/fast.yaml", "gamma: 0.5")
+    assert settings_for("algo=sac").algo == {"_target_": "stable_baselines3.SAC", "gamma": 0.5}
+    assert settings_for("experiment=sac_pendulum").algo["_target_"] == "stable_baselines3.SAC"
+    with pytest.raises(GymwireError, match="names no algorithm"):
+        settings_for("algo=fast")
+
+
+def test_the_env_on_the_command_line_is_not_mixed_with_a_files():
+    assert settings_for("env=crane", "experiment=ppo_cartpole").env == settings_for("env=crane").env
+    assert settings_for("env=cartpole_ws", "experiment=ppo_cartpole").env == settings_for().env
+    other = settings_for("experiment=ppo_helpdesk", "env.id=toys:Dice").env
+    assert (other.launch, other.connection) == (None, {})
+    assert settings_for("experiment=ppo_helpdesk", "env=helpdesk", "env.id=mine:Subclass").env.launch
+    write_conf("config.yaml", "defaults:\n  - env: crane")
+    assert settings_for("env.id=toys:Dice").env.connection == {}
+
+
+def test_presets_work_over_a_config_without_defaults():
+    write_conf("config.yaml", "seed: 5")
+    settings = settings_for("experiment=ppo_cartpole")
+    assert (settings.seed, settings.env.id, settings.algo["n_steps"]) == (5, "CartPole-v1", 32)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("steps: 5", "first line of conf/experiment/mine.yaml"),
+        ("# Mine\n# @package _global_\ndefaults:\n  - override /algo: sac", "first line"),
+        ("# @package _global_\noutput: ab${cd", "full_key: output"),
+    ],
+)
+def test_a_broken_experiment_file_is_explained(text, expected):
+    write_conf("experiment/mine.yaml", text)
+    with pytest.raises(GymwireError, match=expected):
+        settings_for("experiment=mine")
+
+
+@pytest.mark.parametrize("name", ["check", "play", "submit"])
+def test_only_train_takes_cfg(name, capsys):
+    assert run(name, ["--cfg", "steps=0", *["address=http://127.0.0.1:1"] * (name == "submit")]) == 1
+    assert "Only train takes --cfg" in capsys.readouterr().err
+
+
+def test_a_variable_that_is_set_only_on_the_cluster_passes_validation():
+    assert read_arguments(["env.replicas=${oc.env:ONLY_THERE}"]).configs(lenient=True)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "env.connection.url=ws://h/${oc.env:T}",
+        "env.connection.url=ws://${oc.env:T}@h",
+        "env.launch=sim --token ${oc.env:T} --level easy",
+        "env.connection.command=sim --token ${oc.env:T} --level easy",
+        "env.kwargs.login=${oc.env:T}",
+        "env.connection.url=ws://hunter2@h",
+        "env.connection.url=h:80/x?token=hunter2",
+        "env.connection.api-key=hunter2",
+        "env.connection.access_key=hunter2",
+        "env.connection.extra_headers.Cookie=hunter2",
+        "env.kwargs.api_key=hunter2",
+        "env.kwargs.password=hunter2",
+    ],
+)
+def test_a_secret_is_neither_stored_nor_printed(override, monkeypatch, capsys):
+    monkeypatch.setenv("T", "hunter2")
+    stored = read_arguments([override]).configs()[0].stored()
+    assert "hunter2" not in stored and ("${oc.env:T}" in stored) == ("${" in override)
+    say("hunter2 easy")
+    assert capsys.readouterr().out == "<redacted> easy\n"
+
+
+def test_ordinary_values_are_hidden_only_where_they_might_be_secrets(monkeypatch, capsys):
+    for name, value in {"H": "simbox", "P": "8765", "U": "ws://other/v1"}.items():
+        monkeypatch.setenv(name, value)
+    overrides = [
+        "env.connection.url=ws://h/?game=cartpole&player=%index%&hunter2",
+        "env.connection.headers.Game=cartpole",
+        "env.kwargs.peer=ws://${oc.env:H}:${oc.env:P}",
+        "env.kwargs.other=${oc.env:U}",
+        "env.kwargs.secret_number=1234",
+        "env.kwargs.pad_token=blank",
+    ]
+    stored = read_arguments(overrides).configs()[0].stored()
+    for text in ("?game=<redacted>&player=%index%&<redacted>", "Game: <redacted>", "simulator cartpole", "1234"):
+        assert text in " ".join(stored.split())
+    say(ordinary := "cartpole_1 %index% simbox:8765 ws://other/v1 1234 blank")
+    assert capsys.readouterr().out == f"{ordinary}\n"
 
 
 def test_schedules_and_policy_kwargs_come_from_plain_values():

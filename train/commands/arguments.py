@@ -46,3 +46,11 @@ def read_arguments(words: list[str]) -> Arguments:
     # Hydra spells it `--cfg job`.
     overrides = [parse(word) for word in given.overrides if not (given.cfg and word == "job")]
     return Arguments(overrides, given.multirun, given.cfg, given.config_name)
+
+
+def read_job(words: list[str]) -> Arguments:
+    """The same, for the commands other than `train`."""
+    arguments = read_arguments(words)
+    if arguments.show_config:
+        raise GymwireError("Only train takes --cfg. To see the config, run gymwire train --cfg with these overrides.")
+    return arguments

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ...envs.adapter import ConnectedEnv
-from ...envs.env import Env
 from ...envs.errors import ConnectionFault, GymwireError, brief
 from ...envs.spaces.schema import schema_of
 from ...workers.batches import allocate, by_key, setter, take
@@ -19,11 +18,15 @@ from ...workers.worker import Worker
 from ..config.preflight import build_callbacks, check_device, check_workers, users_code
 from ..config.settings import Settings
 from ..display import say
-from .arguments import read_arguments
+from .arguments import read_job
 
 EPISODES = 3
 # An episode is left after this many steps or seconds.
 MAX_STEPS, MAX_S = 2000, 5
+UNFINISHED = "left unfinished"
+ENDLESS = (
+    f"An episode did not end within {MAX_STEPS:,} steps or {MAX_S} s. Set env.max_episode_steps to give it a limit."
+)
 
 
 class Checker:
@@ -33,6 +36,7 @@ class Checker:
         self.problems: dict[str, str] = {}
         self._replies: list[float] = []
         self._rewarded = False
+        self._spaces: Any = None
 
     def note(self, problem: str) -> None:
         self.problems.setdefault(problem.partition("(got")[0][:80], problem)
@@ -57,49 +61,46 @@ class Checker:
         with self.attempt():
             build_callbacks(settings)
         with self.attempt():
-            self._algorithm()
+            self._check_algorithm()
 
-    def _algorithm(self) -> Any:
-        from ..config.algorithm import Algorithm
+    def _check_algorithm(self) -> None:
+        from ..config.algorithm import Algorithm, Shell
 
-        return Algorithm(self.settings.algo)
+        algorithm = Algorithm(self.settings.algo)
+        if self._spaces:
+            algorithm.check_fit(Shell(*self._spaces))
+            say(f"{algorithm.name} fits these spaces.")
 
     def _check_env(self) -> None:
         with users_code("env.id"):
             typed = self.settings.env.typed_class()
-        undeclared = []
-        if typed:
-            schema = schema_of(typed)
+            schema = schema_of(typed) if typed else None
+        undeclared = schema.problems if schema else []
+        if schema:
             say(schema.describe() + "\n")
-            for problem in (undeclared := schema.unobservable + schema.unplayable):
-                self.note(problem)
+        for problem in undeclared:
+            self.note(problem)
         with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
             recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
             spaces = worker.start(Plan(recipe, (self.settings.seed,), fitted=not undeclared))
             say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
-            if not undeclared:
-                with self.attempt():
-                    self._check_fit(spaces)
+            self._spaces = None if undeclared else spaces
             with self.attempt():
                 self._play(worker.replicas[0])
             for fault in worker.news().faults:
                 if not any(fault.message in problem for problem in self.problems.values()):
                     self.note(f"A fault ({fault.kind}): {fault.message}")
 
-    def _check_fit(self, spaces: Any) -> None:
-        from ..config.algorithm import Shell
-
-        algorithm = self._algorithm()
-        algorithm.check_fit(Shell(*spaces))
-        say(f"{algorithm.name} fits these spaces.")
-
     def _play(self, replica: Replica) -> None:
         replica.env.action_space.seed(self.settings.seed)
+        endings = set()
         for number in range(EPISODES):
             replica.begin()
             with self.attempt():
-                ending = self._play_episode(replica)
+                endings.add(ending := self._play_episode(replica))
                 say(f"Episode {number + 1}: reward {replica.total_reward:,.4g} in {replica.length:,} steps, {ending}")
+        if UNFINISHED in endings and not endings & {"terminated", "truncated"} and not self.settings.env.time_limit():
+            self.note(ENDLESS)
         if self._replies:
             median, slow, slowest = np.percentile(self._replies, [50, 99, 100]) * 1000
             times = f"median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
@@ -107,8 +108,7 @@ class Checker:
         env = replica.env.unwrapped
         if isinstance(env, ConnectedEnv):
             time.sleep(0.2)
-            if env.env.connection.unread and type(env.env).step is Env.step:
-                raise env.env.connection.unasked()
+            env.refuse_unasked()
             if not any("nobody asked" in problem for problem in self.problems.values()):
                 say("Unasked frames: none")
             if self._replies and not (env.has_reward or self._rewarded):
@@ -131,10 +131,8 @@ class Checker:
                 self._check_observation(replica)
                 return "terminated" if terminated else "truncated"
         if replica.length >= MAX_STEPS and not self.settings.env.time_limit():
-            self.note(
-                f"An episode had not ended after {MAX_STEPS:,} steps. Set env.max_episode_steps to give it a limit."
-            )
-        return "left unfinished"
+            self.note(ENDLESS)
+        return UNFINISHED
 
     def _check_observation(self, replica: Replica) -> None:
         space = replica.env.observation_space
@@ -149,7 +147,7 @@ class Checker:
 
 def main(words: list[str]) -> int:
     problems: list[str] = []
-    for config in read_arguments(words).configs():
+    for config in read_job(words).configs():
         checker = Checker(config.settings)
         checker.run()
         problems += checker.problems.values()

@@ -8,11 +8,11 @@ from ...envs.errors import GymwireError
 from ...workers.replica import Plan
 from ...workers.worker import Worker
 from ..config.preflight import users_code
-from .arguments import read_arguments
+from .arguments import read_job
 
 
 def main(words: list[str]) -> int:
-    settings = read_arguments(words).configs()[0].settings
+    settings = read_job(words).configs()[0].settings
     with users_code("env.id"):
         if not settings.env.typed_class():
             raise GymwireError(f"play drives a typed Env, and env.id={settings.env.id} is a plain Gymnasium one.")

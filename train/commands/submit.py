@@ -19,7 +19,7 @@ from ..config.preflight import build_callbacks, preflight
 from ..config.settings import Section, validate
 from ..display import say
 from ..shipping import shipment
-from .arguments import read_arguments
+from .arguments import read_job
 
 ARGUMENTS_FILE = "gymwire-arguments.json"
 FROM_FILE = f"--arguments-file {ARGUMENTS_FILE}"
@@ -38,7 +38,7 @@ def main(words: list[str]) -> int:
     options = validate(Options, take([parse(word) for word in own], *Options.model_fields))
     words = [word for word in words if word not in own]
 
-    arguments = read_arguments(words)
+    arguments = read_job(words)
     # A resumed run's config is with the run, which may be only where the cluster can see it.
     runs = [] if take(arguments.overrides, "resume") else [each.settings for each in arguments.configs(lenient=True)]
     for settings in runs:

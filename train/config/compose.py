@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import yaml
 from hydra import version
@@ -28,7 +28,9 @@ DEFAULT_ENV, DEFAULT_TUNING = "cartpole_ws", "tuning/ppo_cartpole"
 
 
 class _UserFiles(FileConfigSource):
-    """Hydra overlooks a `# @package` line that follows a byte order mark, as Windows editors write one."""
+    """The user's conf/."""
+
+    primary: ClassVar[str]
 
     @staticmethod
     def scheme() -> str:
@@ -36,9 +38,14 @@ class _UserFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         result = super().load_config(config_path)
+        # Hydra overlooks a `# @package` line that follows a byte order mark, as Windows editors write one.
         result.header = self._get_header_dict(
             Path(self.path, self._normalize_file_name(config_path)).read_text("utf-8-sig")
         )
+        is_primary = self._normalize_file_name(config_path) == self._normalize_file_name(self.primary)
+        if is_primary and isinstance(result.config, DictConfig) and "defaults" not in result.config:
+            # An experiment can override only a group that is listed.
+            result.config.defaults = ["_self_", {"algo": None}, {"env": None}, {"experiment": None}]
         return result
 
 
@@ -65,10 +72,12 @@ def compose(overrides: Sequence[Override], name: str = "config") -> DictConfig:
             choices[key] = None if override.is_delete() else _choice(key, value_of(override))
         else:
             values.append(override)
-    composed = _load(name, choices)
+    composed, chosen = _load(name, choices)
+    _name_the_algorithm(composed, chosen.get("algo"))
+    _keep_the_named_env(composed, chosen.get("env"), "env" in choices, values)
 
     def over(*files: str) -> Any:
-        config = OmegaConf.merge(*(_load(file, {}) for file in files), composed)
+        config = OmegaConf.merge(*(_load(file, {})[0] for file in files), composed)
         apply(cast(DictConfig, config), values)
         return config
 
@@ -82,6 +91,31 @@ def compose(overrides: Sequence[Override], name: str = "config") -> DictConfig:
     return over(f"env/{DEFAULT_ENV}", *([DEFAULT_TUNING] if is_ppo else []))
 
 
+def _name_the_algorithm(config: DictConfig, file: str | None) -> None:
+    """A user's algo/sac.yaml hides ours, and may hold only hyperparameters."""
+    algo = config.get("algo")
+    if file and isinstance(algo, DictConfig) and "_target_" not in list(algo):
+        ours = Path(__file__).parents[2] / "conf" / "algo" / f"{file}.yaml"
+        if not ours.is_file():
+            raise GymwireError(
+                f"conf/algo/{file}.yaml names no algorithm. Add one, as in _target_: {DEFAULT_ALGORITHM}"
+            )
+        algo._target_ = yaml.safe_load(ours.read_bytes())["_target_"]
+
+
+def _keep_the_named_env(config: DictConfig, file: str | None, is_typed: bool, values: Sequence[Override]) -> None:
+    """An env that the command line names, by `env=` (`is_typed`) or `env.id=`, is not mixed with a file's other one."""
+    if not (file and isinstance(config.get("env"), DictConfig)):
+        return
+    composed_id = cast(Any, OmegaConf.to_container(config.env)).get("id")
+    if is_typed:
+        named = cast(Any, OmegaConf.to_container(_load(f"env/{file}", {})[0])).get("env") or {}
+        if named.get("id", composed_id) != composed_id:
+            config.env = named
+    elif any(each.key_or_group == "env.id" and value_of(each) != composed_id for each in values):
+        config.env.launch, config.env.connection = None, {}
+
+
 def _choice(group: str, value: object) -> str | None:
     if value is not None and str(value).removesuffix(".yaml") not in options(group):
         hint = f" For a Gymnasium id or a class, write env.id={value}." if group == "env" else ""
@@ -89,19 +123,25 @@ def _choice(group: str, value: object) -> str | None:
     return None if value is None else str(value).removesuffix(".yaml")
 
 
-def _load(name: str, choices: dict[str, str | None]) -> DictConfig:
+def _load(name: str, choices: dict[str, str | None]) -> tuple[DictConfig, dict[str, Any]]:
+    """The config, and the file that was chosen from each group."""
     # Hydra's public API can only search another folder after the primary one, and the user's must come first.
     version.setbase("1.3")
     setup_globals()
     search_path = create_config_search_path("pkg://gymwire.conf")
     user_folder = Path("conf").resolve()
     if user_folder.is_dir():
+        _UserFiles.primary = name
         SourcesRegistry.instance().register(_UserFiles)
         search_path.prepend("user", f"userfile://{user_folder}")
     loader = ConfigLoaderImpl(search_path)
     try:
         primary = loader.repository.load_config(name)
-        listed = {entry.group for entry in (primary and primary.defaults_list) or () if isinstance(entry, GroupDefault)}
+        defaults = (primary and primary.defaults_list) or ()
+        listed = {entry.group: entry.value for entry in defaults if isinstance(entry, GroupDefault)}
+        file = f"experiment/{choices.get('experiment', listed.get('experiment'))}"
+        if (experiment := loader.repository.load_config(file)) and not experiment.header["package"]:
+            raise GymwireError(f"The first line of conf/{file}.yaml must be: # @package _global_")
         arguments = [
             f"{'' if group in listed else '+'}{group}={option}" if option else f"~{group}"
             for group, option in choices.items()
@@ -109,8 +149,7 @@ def _load(name: str, choices: dict[str, str | None]) -> DictConfig:
         ]
         config = loader.load_configuration(name, arguments, RunMode.RUN, from_shell=False)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        reason = str(error).partition("Config search path")[0].strip()
+        reason = (str(error) or str(error.__cause__)).partition("Config search path")[0].strip()
         raise GymwireError(f"Cannot load the config: {reason}") from None
     OmegaConf.set_struct(config, False)
-    del config["hydra"]
-    return config
+    return config, dict(config.pop("hydra").runtime.choices)

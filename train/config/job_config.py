@@ -1,6 +1,8 @@
 """One job's config: validated for use, and redacted for showing and storing."""
 
 import copy
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,13 +12,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import REDACTED, redact, scrub, secrets_in
+from ...envs.redaction import LONG, REDACTED, SECRET_ARGUMENT, redact, scrub, secrets_in
 from .compose import is_group
 from .overrides import apply
 from .settings import Settings, fields_of, validate
 
 # Everything that has been a secret in this process. Commands scrub what they print with it.
 SECRETS: list[str] = []
+
+_MAY_HOLD_SECRETS = ("env.connection", "env.launch", "env.kwargs", "storage")
+_VARIABLE = re.compile(r"""\$\{\s*oc\.env:\s*['"]?(\w+)""")
+_ADDRESS = re.compile(r"\d{1,5}|(localhost|\d+(\.\d+){3})(:\d+)?")
 
 
 class JobConfig:
@@ -30,15 +36,9 @@ class JobConfig:
             raise GymwireError(f"The run's secrets were not stored. Give them again: {again}")
         self._resolved = _resolve(self._written, lenient)
         env = self._resolved["env"] if isinstance(self._resolved["env"], dict) else {}
-        from_environment = [
-            value
-            for (key, written), (_, value) in zip(leaves(self._written), leaves(self._resolved), strict=False)
-            if key.startswith("env.connection")
-            and "${oc.env:" in str(written)
-            and not key.endswith(("url", "host", "port"))
-        ]
-        found = secrets_in([env.get("connection"), {"secret": from_environment}, self._resolved["storage"]])
-        SECRETS[:] = sorted({*SECRETS, *found}, key=len, reverse=True)
+        self._secrets = secrets_in([env.get("connection"), env.get("launch"), self._resolved["storage"]])
+        self._secrets |= secrets_in(env.get("kwargs"), SECRET_ARGUMENT)
+        SECRETS[:] = {*SECRETS, *self._secrets, *_secrets_in_variables(self._written)}
         # For a stored config, the keys that the overrides gave another value.
         self.changed: list[str] = []
         self.settings = validate(Settings, self._resolved, other_keys)
@@ -68,7 +68,7 @@ class JobConfig:
         env = shown["env"]
         env["connection"], shown["storage"] = redact(env["connection"]), redact(shown["storage"])
         for key in ("launch", "kwargs"):
-            env[key] = _each_text(env[key], lambda text: scrub(redact(text), SECRETS))
+            env[key] = _each_text(redact(env[key], keys=SECRET_ARGUMENT), lambda text: scrub(text, self._secrets))
         return OmegaConf.to_yaml(shown)
 
 
@@ -79,6 +79,23 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(item, f"{path}.{key}" if path else str(key))
     else:
         yield path, value
+
+
+def _secrets_in_variables(written: dict[str, Any]) -> Iterator[str]:
+    """The values of the variables that the config names. Addresses are spared, since errors need to show them."""
+    for key, text in leaves(written):
+        for use in _VARIABLE.finditer(str(text)) if key.startswith(_MAY_HOLD_SECRETS) else ():
+            value, before, after = os.environ.get(use[1], ""), text[: use.start()], text[use.end() :]
+            stands_for_host = (
+                key.endswith(".host")
+                or use[1].upper().endswith(("HOST", "HOSTNAME"))
+                or (re.search(r"://([^/\s]*@)?$", before) and not re.match(r"[^/\s]*@", after))
+            )
+            if re.fullmatch(r"\w+://\S+", value):
+                segments = value.partition("?")[0].split("/")[3:] if key != "storage" else []
+                yield from secrets_in([value, {"secret": [part for part in segments if len(part) >= LONG]}])
+            elif not (_ADDRESS.fullmatch(value) or (stands_for_host and re.fullmatch(r"[\w.:-]+", value))):
+                yield from secrets_in({"secret": value})
 
 
 def _each_text(value: Any, change: Any) -> Any:
@@ -109,7 +126,7 @@ def _resolve(values: dict[str, Any], lenient: bool) -> dict[str, Any]:
         config = OmegaConf.create(values)
         for key, value in leaves(values) if lenient else ():
             if "${oc.env:" in str(value) and OmegaConf.select(config, key, throw_on_resolution_failure=False) is None:
-                OmegaConf.update(config, key, "ws://set-on-the-cluster" if key.endswith("url") else "0")
+                OmegaConf.update(config, key, "ws://set-on-the-cluster" if key.endswith("url") else "1")
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise GymwireError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

@@ -20,6 +20,8 @@ def parse(argument: str) -> Override:
     key, equals, value = argument.partition("=")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
         raise GymwireError(f"Cannot read the argument {key!r}. Write each one as key=value, or see --help.")
+    if re.fullmatch(r"\([^()]*,[^()]*\)", value):
+        raise GymwireError(f"Write {key} with square brackets, as in {key}=[3,4], or quote it if it is text.")
     attempts = [argument]
     if not value.startswith(("[", "{", "'", '"')):
         attempts.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
@@ -72,11 +74,8 @@ def apply(config: DictConfig, overrides: Sequence[Override]) -> None:
                     del section[name]
             else:
                 value = value_of(override)
-                merge = isinstance(value, dict) and OmegaConf.is_dict(_raw(config, key))
+                old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+                merge = isinstance(value, dict) and OmegaConf.is_dict(old)
                 OmegaConf.update(config, key, value, merge=merge, force_add=True)
         except (OmegaConfBaseException, TypeError, ValueError) as error:
             raise GymwireError(f"Cannot change {key}: {str(error).splitlines()[0]}.") from None
-
-
-def _raw(config: DictConfig, key: str) -> object:
-    return OmegaConf.select(config, key, throw_on_resolution_failure=False)

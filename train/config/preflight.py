@@ -46,12 +46,13 @@ def check_workers(settings: Settings, on_this_machine: bool) -> None:
     if on_this_machine and count:
         if count * workers.cpus > cores:
             raise GymwireError(
-                f"workers.count={count} with workers.cpus={workers.cpus:g} needs {count * workers.cpus:g} CPUs, and this "
-                f"machine has {cores}. Use workers.count={int(cores / workers.cpus)}, or lower workers.cpus."
+                f"workers.count={count} with workers.cpus={workers.cpus:g} needs {count * workers.cpus:g} CPUs, and "
+                f"this machine has {cores}. Use workers.count={int(cores / workers.cpus)}, or lower workers.cpus."
             )
         if workers.resources or workers.labels:
             raise GymwireError(
-                "workers.resources and workers.labels choose among a cluster's nodes. Set ray.address, or submit the job."
+                "workers.resources and workers.labels choose among a cluster's nodes. "
+                "Set ray.address, or submit the job."
             )
 
 
@@ -59,7 +60,9 @@ def check_env(env: EnvSettings, on_this_machine: bool = True) -> tuple[Any, Any]
     """The spaces that the policy will have, unless only a connection can tell."""
     with users_code("env.id"):
         typed = env.typed_class()
-    if typed and (problems := schema_of(typed).unobservable + schema_of(typed).unplayable):
+        problems = schema_of(typed).problems if typed else []
+    env.check_connection()
+    if problems:
         raise GymwireError("\n".join(problems))
     if env.launch and not shutil.which(program := split_command(env.launch)[0]) and on_this_machine:
         raise GymwireError(f"env.launch cannot start {program!r}: there is no such program, or it is not executable.")
