@@ -35,7 +35,7 @@ TRAINING = {
 def training() -> None:
     heading("PPO, steps/s", "8 replicas", "80 replicas")
     for label, overrides in TRAINING.items():
-        sizes = [("env.replicas=8", "steps=16384"), ("env.replicas=80", "steps=40960")]
+        sizes = [("env.replicas=8", "steps=10240"), ("env.replicas=80", "steps=30720")]
         row(label, *(gymwire(*overrides, *PPO, *size).steps_per_second for size in sizes))
 
 

@@ -102,7 +102,10 @@ def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1)
     python = sys.executable if name == "ray-vec-env" else PEERS / "bin/python"
     started = time.perf_counter()
     done = subprocess.run(
-        [python, HERE / "peer.py", name, workload, url, *map(str, more)], capture_output=True, text=True, env=os.environ | {"PEER_THREADS": str(threads)}
+        [python, HERE / "peer.py", name, workload, url, *map(str, more)],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PEER_THREADS": str(threads)},
     )
     if done.returncode:
         raise SystemExit(f"{name} failed on {workload}:\n{done.stderr}")

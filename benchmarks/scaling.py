@@ -12,14 +12,13 @@ def wire(url: str, replicas: int, *overrides: str, iterations: int = 5) -> Resul
 
 
 def workers(script: str | None) -> None:
-    heading("Workers, 16 replicas each", "Steps/s", "Of linear")
+    heading("Workers", "Replicas each", "Steps/s", "Of linear")
     with simulator(script) as url:
-        speeds = {
-            count: wire(url, 16 * count, f"workers.count={count}", iterations=7).steps_per_second
-            for count in (1, 2, 4, 8)
-        }
-    for count, speed in speeds.items():
-        row(count, speed, f"{speed / speeds[1] / count:.0%}")
+        for share in (8, 16):
+            speeds = {}
+            for count in (1, 2, 4, 8):
+                speeds[count] = wire(url, share * count, f"workers.count={count}").steps_per_second
+                row(count, share, speeds[count], f"{speeds[count] / speeds[1] / count:.0%}")
 
 
 def learner(_: str | None) -> None:

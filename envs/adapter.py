@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
+import os
 import warnings
 from collections.abc import Awaitable, Callable
 from numbers import Real
@@ -12,6 +13,7 @@ from typing import Any
 import gymnasium
 
 from .connections.base import JsonConnection
+from .connections.lines import ProcessConnection
 from .env import Env
 from .errors import FAULTS, ConnectionFault, GymwireError, ProtocolError, as_fault, brief
 from .loop import wait
@@ -21,6 +23,8 @@ from .spaces.schema import schema_of
 CONNECT_TIMEOUT_S = 10
 # How long a new connection is watched for frames that nobody asked for.
 QUIET_S = 0.1
+# Dozens of programs that start at once starve each other past their deadlines, so they take turns.
+_STARTING_PROGRAMS = asyncio.Semaphore(max(os.cpu_count() or 1, 4))
 
 
 class ConnectedEnv(gymnasium.Env):
@@ -47,7 +51,7 @@ class ConnectedEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        frame = wait(self._guarded(self.env.reset, seed))
+        frame = wait(self._first_frame(seed))
         self._encode = self.schema.episode_encoder()
         return self._read(frame)
 
@@ -87,6 +91,11 @@ class ConnectedEnv(gymnasium.Env):
             raise ProtocolError(f'A frame\'s "info" must be an object, not {brief(info)}.')
         self.has_reward = self.has_reward or "reward" in frame
         return self._encode(self.observe), dict(info)
+
+    async def _first_frame(self, seed: int | None) -> Frame:
+        starts_a_program = not self._connected and isinstance(self.env.connection, ProcessConnection)
+        async with _STARTING_PROGRAMS if starts_a_program else contextlib.nullcontext():
+            return await self._guarded(self.env.reset, seed)
 
     async def _guarded(self, request: Callable[[Any], Awaitable[Frame]], argument: Any) -> Frame:
         try:

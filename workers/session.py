@@ -130,7 +130,9 @@ def _private() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-        # Events for a dashboard that is not running.
+        # Events and metrics for a dashboard that is not running. Gathering them stalls the learner's threads.
+        "RAY_enable_metrics_collection": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "86400000",
         "RAY_task_events_report_interval_ms": "0",
         "PYTHONUSERBASE": site.getuserbase(),
     }
