@@ -153,7 +153,8 @@ def test_a_kill_during_a_save_loses_nothing_before_it():
 @pytest.mark.skipif(os.geteuid(), reason="needs root, to mount a small disk")
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
     Path("disk").mkdir()
-    job = f"{sys.executable} {ROOT}/train/run.py env.id=CartPole-v1 algo=dqn algo.gradient_steps=0 workers.count=0 steps=1e7"
+    job = f"{sys.executable} {ROOT}/train/run.py env.id=CartPole-v1 algo=dqn"
+    job += " algo.gradient_steps=0 workers.count=0 steps=1e7"
     script = f"mount -t tmpfs -o size=700k none disk && {job} output=disk/run checkpoint.every_s=0; cp -r disk/run run"
     result = subprocess.run(["unshare", "--mount", "sh", "-c", script], capture_output=True, text=True, timeout=200)
     assert "No space left" in result.stderr and "Traceback" not in result.stderr
