@@ -161,7 +161,7 @@ class Pool:
         # After the loss of a node, crowding the others is better than stopping.
         hopeful = self._placement.model_copy(update={"wait_s": RESERVATION_S})
         modest = self._placement.model_copy(update={"cpus": 0})
-        for placement in (hopeful, modest):
+        for placement in (modest,) if is_private() else (hopeful, modest):
             self._hosts[number].close(gently=False)
             self._hosts[number] = self._new_host(number, placement)
             try:

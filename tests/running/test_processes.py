@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, Command, rows_of, summary_of, wait_until
+from support import ROOT, Command, rows_of, summary_of, train, wait_until
 
 from gymwire.train import load_policy
 from gymwire.train.commands.train import main
@@ -153,13 +153,13 @@ def test_a_kill_during_a_save_loses_nothing_before_it():
 @pytest.mark.skipif(os.geteuid(), reason="needs root, to mount a small disk")
 def test_a_full_disk_leaves_the_last_checkpoint_whole():
     Path("disk").mkdir()
-    job = f"{sys.executable} {ROOT}/train/run.py env.id=CartPole-v1 algo=dqn"
-    job += " algo.gradient_steps=0 workers.count=0 steps=1e7"
-    script = f"mount -t tmpfs -o size=700k none disk && {job} output=disk/run checkpoint.every_s=0; cp -r disk/run run"
+    train("env.id=CartPole-v1", "algo=dqn", "algo.gradient_steps=0", "steps=512", "eval.episodes=0", output="begun")
+    job = f"{sys.executable} {ROOT}/train/run.py resume=disk/run steps=1e7 checkpoint.every_s=0"
+    script = f"mount -t tmpfs -o size=800k none disk && cp -r begun disk/run && {job}; cp -r disk/run run"
     result = subprocess.run(["unshare", "--mount", "sh", "-c", script], capture_output=True, text=True, timeout=200)
     assert "No space left" in result.stderr and "Traceback" not in result.stderr
     steps = int(max(Path("run/checkpoints").iterdir()).stem)
-    assert steps and main(["resume=run", f"steps={steps + 32}", "eval.episodes=0"]) == 0
+    assert steps >= 512 and main(["resume=run", f"steps={steps + 32}", "eval.episodes=0"]) == 0
 
 
 def test_a_terminal_gets_a_bar():
