@@ -24,6 +24,19 @@ class _Chunk(NamedTuple):
     actions: Any
 
 
+def _by_replica(like: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """A copy that SB3 can flatten for nothing, and whose images keep the env's layout, often the faster one."""
+    steps, replicas, *shape = like.shape
+    seen = seen.reshape(like.shape)
+    stored = np.empty_like(seen, like.dtype, shape=(replicas, steps, *shape)).swapaxes(0, 1)
+    stored[...] = seen
+    return stored
+
+
+def _flat(stored: np.ndarray) -> np.ndarray:
+    return stored.swapaxes(0, 1).reshape(-1, *stored.shape[2:])
+
+
 class OnPolicyLearner(Fed, OnPolicyAlgorithm):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -34,19 +47,17 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
         rows = self.feed.fetch(n_rollout_steps)
         fragment, buffer = rows.fragment, rollout_buffer
 
-        each(
-            lambda ours, seen: np.copyto(ours, seen[:-1].reshape(ours.shape), "unsafe"), buffer.observations, rows.seen
-        )
+        buffer.observations = each(_by_replica, buffer.observations, take(rows.seen, slice(-1)))
         buffer.actions[:] = fragment.actions.reshape(buffer.actions.shape)
         buffer.episode_starts[0], buffer.episode_starts[1:] = fragment.starts, rows.dones[:-1]
         # The value of what follows the fragment, and of what follows each truncation, comes from the same pass.
         truncations = np.flatnonzero(fragment.truncated[fragment.ending_index()])
-        flat = each(lambda stored: stored.reshape(-1, *stored.shape[2:]), buffer.observations)
+        flat = each(_flat, buffer.observations)
         others = join([take(rows.seen, -1), take(rows.last_seen, truncations)])
-        values, log_probs = self._assess(flat, others, buffer.actions.reshape(-1, buffer.action_dim))
+        values, log_probs = self._assess(flat, others, _flat(buffer.actions))
         stored, following, terminal = np.split(values, [buffer.values.size, buffer.values.size + self.n_envs])
-        buffer.values[:] = stored.reshape(buffer.values.shape)
-        buffer.log_probs[:] = log_probs[: buffer.log_probs.size].reshape(buffer.log_probs.shape)
+        buffer.values[:] = stored.reshape(self.n_envs, -1).T
+        buffer.log_probs[:] = log_probs[: buffer.log_probs.size].reshape(self.n_envs, -1).T
 
         if not self.feed.has_callbacks:
             self.feed.count(fragment.episodes, 0, n_rollout_steps)
@@ -102,8 +113,9 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
 
         def padded(*parts: np.ndarray) -> np.ndarray:
             shape = parts[0].shape[1:]
-            parts = tuple(part.reshape(-1, *shape) for part in parts)
-            return np.concatenate([*parts, np.zeros((rows - sum(map(len, parts)), *shape), parts[0].dtype)])
+            whole = np.zeros_like(parts[0], shape=(rows, *shape))
+            np.concatenate([part.reshape(-1, *shape) for part in parts], out=whole[: sum(map(len, parts))])
+            return whole
 
         whole, tracer, results = (
             (each(padded, observations, others), padded(actions).astype(np.float32)),

@@ -1,6 +1,5 @@
-"""Adam and RMSprop over one flat vector, so that a step takes a dozen operators and not that many per layer."""
+"""Adam and RMSprop over one flat vector, so that a step takes a few operators and not a dozen per layer."""
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -8,6 +7,8 @@ import torch
 
 # Options of torch's optimisers that the flat ones do not have.
 _EXTRAS = ("weight_decay", "amsgrad", "maximize", "momentum", "centered", "fused", "capturable")
+# Those that a recording holds as constants.
+_CONSTANTS = ("betas", "alpha", "eps")
 
 
 class FlatOptimizer(ABC):
@@ -30,8 +31,8 @@ class FlatOptimizer(ABC):
             for name, flat in self._state.items():
                 state[name] = flat[places].view_as(parameter).copy_(state.get(name, torch.zeros(())))
             state["step"] = step
-        self._factors = torch.ones(2)
-        self._steps, self._factor_values = steps.numpy(), self._factors.numpy()
+        self._step, self._rate = steps[0], torch.zeros(())
+        self._steps, self._rate_value = steps.numpy(), self._rate.numpy()
         self._identity = self._identify()
 
     @staticmethod
@@ -50,7 +51,7 @@ class FlatOptimizer(ABC):
     def advance(self) -> None:
         """Call before each `apply`. It stays outside the graph, so that schedules are followed."""
         self._steps += 1
-        self._factor_values[:] = self._step_size_and_epsilon(float(self._steps[0]))
+        self._rate_value[...] = self._group["lr"]
 
     def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
         """Set the gradient, and return its norm before clipping."""
@@ -64,46 +65,30 @@ class FlatOptimizer(ABC):
     @abstractmethod
     def apply(self) -> None: ...
 
-    @abstractmethod
-    def _step_size_and_epsilon(self, step: float) -> tuple[float, float]: ...
-
     @property
     def _group(self) -> dict[str, Any]:
         return self.optimizer.param_groups[0]
 
-    def _move(self, direction: torch.Tensor, squares: torch.Tensor, decay: float) -> None:
-        step_size, epsilon = self._factors
-        squares.mul_(decay).add_(self._gradient.square().mul_(1 - decay))
-        self._weights.sub_((direction * step_size).div_(squares.sqrt().add_(epsilon)))
-
     def _identify(self) -> tuple[Any, ...]:
         first = self._parameters[0]
         state = self.optimizer.state[first].get(self.STATE[0])
-        return (
-            first.data_ptr(),
-            state is not None and state.data_ptr(),
-            self._group.get("betas"),
-            self._group.get("alpha"),
-        )
+        return first.data_ptr(), state is not None and state.data_ptr(), *map(self._group.get, _CONSTANTS)
 
 
 class FlatAdam(FlatOptimizer):
     STATE = ("exp_avg", "exp_avg_sq")
 
     def apply(self) -> None:
-        (first, second), (mean, squares) = self._group["betas"], self._state.values()
-        self._move(mean.mul_(first).add_(self._gradient, alpha=1 - first), squares, second)
-
-    def _step_size_and_epsilon(self, step: float) -> tuple[float, float]:
-        first, second = (1 - beta**step for beta in self._group["betas"])
-        return self._group["lr"] * math.sqrt(second) / first, self._group["eps"] * math.sqrt(second)
+        mean, squares = self._state.values()
+        tensors = [self._weights], [self._gradient], [mean], [squares], [], [self._step]
+        settings = dict(zip(("beta1", "beta2"), self._group["betas"], strict=True), eps=self._group["eps"])
+        torch._fused_adam_(*tensors, lr=self._rate, **settings, weight_decay=0, amsgrad=False, maximize=False)
 
 
 class FlatRMSprop(FlatOptimizer):
     STATE = ("square_avg",)
 
     def apply(self) -> None:
-        self._move(self._gradient, self._state["square_avg"], self._group["alpha"])
-
-    def _step_size_and_epsilon(self, step: float) -> tuple[float, float]:
-        return self._group["lr"], self._group["eps"]
+        squares, decay = self._state["square_avg"], self._group["alpha"]
+        squares.mul_(decay).add_(self._gradient.square().mul_(1 - decay))
+        self._weights.sub_((self._gradient * self._rate).div_(squares.sqrt().add_(self._group["eps"])))

@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 
 from ...workers.batches import each
-from ...workers.graphs.large import LARGE_KERNELS
+from ...workers.graphs.large import LARGE_KERNELS, LargeLinears
 from ...workers.graphs.record import Untraceable, record
 from .optimizers import FlatOptimizer
 
@@ -69,20 +69,24 @@ class Tracer:
             if parts := [part.detach().reshape(-1) for part in function(tensors, inputs.unbind(), *flags)]:
                 torch.cat(parts, out=results[: sum(map(len, parts))])
 
+        def in_torch() -> None:
+            with LargeLinears():
+                compute()
+
         def vary() -> None:
             for part in arrays:
                 if part is not None:
                     each(lambda array: np.copyto(array[: len(array) // 2], array[-1]), part)
 
         try:
-            replay = compute if self.obstacle else record(compute, vary, [results]).bind(kernels=LARGE_KERNELS)
+            replay = in_torch if self.obstacle else record(compute, vary, [results]).bind(kernels=LARGE_KERNELS)
         except Untraceable as reason:
-            replay, self.obstacle = compute, f"the policy cannot be traced: {reason}"
+            replay, self.obstacle = in_torch, f"the policy cannot be traced: {reason}"
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
 def _own_copy(array: np.ndarray) -> np.ndarray:
-    return np.array(array, np.float32 if array.dtype == np.float64 else None, order="C")
+    return np.array(array, np.float32 if array.dtype == np.float64 else None)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,14 @@
-"""The kernels, with large matrix products handed to oneDNN.
+"""Handing large matrix products to oneDNN, in a replay and in plain torch.
 
 It uses torch's threads, and picks its code by the CPU's instructions where BLAS builds go by its make and model.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .kernels import KERNELS, Array, Run
 
@@ -12,9 +16,23 @@ from .kernels import KERNELS, Array, Run
 LARGE = 2**23
 
 
+def _pays(*sizes: int) -> bool:
+    return math.prod(sizes) >= LARGE and min(sizes) >= 16 and torch.backends.mkldnn.is_available()
+
+
+class LargeLinears(TorchFunctionMode):
+    """Within it, a large linear layer runs in oneDNN, and so does its gradient."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not kwargs:
+            inputs, weight, *bias = args
+            if inputs.dim() == 2 and inputs.dtype == torch.float32 and _pays(len(inputs), *weight.shape):
+                return func(inputs.to_mkldnn(), weight, *bias).to_dense()
+        return func(*args, **kwargs or {})
+
+
 def _product(run: Run, out: Array, left: Array, right: Array, bias: Array | None = None) -> bool:
-    is_large = out.size * left.shape[1] >= LARGE and min(*out.shape, left.shape[1]) >= 16
-    if not (is_large and out.dtype == np.float32 and torch.backends.mkldnn.is_available()):
+    if not (out.dtype == np.float32 and _pays(*out.shape, left.shape[1])):
         return False
     linear, target = torch.ops.mkldnn._linear_pointwise.default, torch.from_numpy(out)
     arguments = torch.from_numpy(left), torch.from_numpy(right.T), None if bias is None else torch.from_numpy(bias)
