@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gymwire.workers.graphs.large import LARGE_KERNELS, LargeLinears
 from gymwire.workers.graphs.record import Untraceable, record
 
 FUNCTIONS = {
@@ -57,6 +58,27 @@ def test_replay_matches_torch_in_value_and_gradient(name, rows, columns):
         torch.manual_seed(seed)
         replay()
         torch.testing.assert_close(outputs, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_large_layers_match_torch_in_a_replay_and_without_one(bias):
+    torch.manual_seed(0)
+    x, layer = torch.randn(300, 200, requires_grad=True), torch.nn.Linear(200, 250, bias)
+    # Away from zero, where rounding would tip a ReLU over.
+    signs = 10 * torch.randn(300, 250).sign()
+
+    def compute():
+        value = (layer(x) + signs).relu()
+        return [value.detach(), *torch.autograd.grad(value.square().mean(), [x, *layer.parameters()])]
+
+    expected = compute()
+    outputs = [torch.zeros(part.shape) for part in expected]
+    graph = record(lambda: [out.copy_(new) for out, new in zip(outputs, compute(), strict=True)], lambda: None, outputs)
+    graph.bind(kernels=LARGE_KERNELS)()
+    torch.testing.assert_close(outputs, expected)
+    with LargeLinears():
+        assert "Dense" in layer(x).grad_fn.name()
+        torch.testing.assert_close(compute(), expected)
 
 
 def test_recording_leaves_tensors_and_the_generator_as_they_were():

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from ...envs.errors import GymwireError
 from ...workers.batches import by_key, keep_freed_memory
+from ...workers.session import inside_ray_job
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
@@ -81,6 +82,9 @@ def tune_process(model: BaseAlgorithm) -> int:
     keep_freed_memory()
     # The workers are idle during an update, so a large one may have their cores.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # In a submitted job the variable is Ray's, not the user's.
+    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and not inside_ray_job():
+        cores = min(cores, max(int(limit), 1))
     threads = min(cores, MAX_THREADS) if work_per_update(model) >= THREADS_PAY else 1
     torch.set_num_threads(threads)
     # NumPy gets the small products only, and its idle threads would spin.

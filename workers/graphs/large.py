@@ -14,6 +14,8 @@ from .kernels import KERNELS, Array, Run
 
 # In multiplications. Below this, the call costs more than it saves.
 LARGE = 2**23
+# In values. From here on torch shares the work, and each thread finds its half of a product in its own cache.
+LARGE_ACTIVATION = 2**16
 
 
 def _pays(*sizes: int) -> bool:
@@ -50,4 +52,22 @@ def _addmm(run: Run, out: Array, bias: Array, left: Array, right: Array, *scales
         KERNELS["addmm.default"](run, out, bias, left, right, *scales)
 
 
-LARGE_KERNELS = KERNELS | {"mm.default": _mm, "addmm.default": _addmm}
+def _relu(run: Run, out: Array, source: Array) -> None:
+    if out.size < LARGE_ACTIVATION:
+        return KERNELS["relu.default"](run, out, source)
+    return run(torch.clamp_min, torch.from_numpy(source), 0, out=torch.from_numpy(out))
+
+
+def _relu_backward(run: Run, out: Array, gradient: Array, source: Array, threshold: float) -> None:
+    if out.size < LARGE_ACTIVATION:
+        return KERNELS["threshold_backward.default"](run, out, gradient, source, threshold)
+    target, *tensors = map(torch.from_numpy, (out, gradient, source))
+    return run(torch.ops.aten.threshold_backward.grad_input, *tensors, threshold, grad_input=target)
+
+
+LARGE_KERNELS = KERNELS | {
+    "mm.default": _mm,
+    "addmm.default": _addmm,
+    "relu.default": _relu,
+    "threshold_backward.default": _relu_backward,
+}
