@@ -1,16 +1,19 @@
 """Each feature through the interface that users call, small and about ten times larger."""
 
+import contextlib
 import functools
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import HERE, gymwire, heading, options, row
+from harness import HERE, gymwire, heading, options, overrides_for, peer_at_its_best, row
 from messages import microseconds
+from workloads import UNTUNED
 
 from gymwire.envs.examples.cartpole import CartState
 from gymwire.train import load_policy
@@ -39,15 +42,23 @@ def training() -> None:
         row(label, *(gymwire(*overrides, *PPO, *size).steps_per_second for size in sizes))
 
 
+def algorithms() -> None:
+    heading("SB3's default settings, steps/s", "Gymwire", "SB3", "Ratio")
+    for name, workload in UNTUNED.items():
+        ours = gymwire(*overrides_for(workload, "")).steps_per_second
+        stock = peer_at_its_best("sb3", name).steps_per_second
+        row(name, ours, stock, f"{ours / stock:.2f}x")
+
+
 def timed(function: Callable[[], Any]) -> str:
     started = time.perf_counter()
     function()
     return f"{time.perf_counter() - started:.2f} s"
 
 
-def command(launcher: str, *arguments: str) -> str:
+def command(launcher: str, *arguments: str, cwd: Path | None = None) -> str:
     words = [sys.executable, HERE.parent / "train" / launcher, *arguments]
-    return timed(functools.partial(subprocess.run, words, check=True, capture_output=True))
+    return timed(functools.partial(subprocess.run, words, check=True, capture_output=True, cwd=cwd))
 
 
 def afterwards() -> None:
@@ -81,7 +92,39 @@ def afterwards() -> None:
         row("resuming that for 50,000 steps, and saving it again", *resumes)
 
 
+@contextlib.contextmanager
+def cluster(folder: str) -> Iterator[str]:
+    """A head on this machine. Yields its dashboard's address."""
+    start = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--node-ip-address=127.0.0.1"]
+    start += ["--disable-usage-stats", f"--temp-dir={folder}"]
+    with subprocess.Popen(start, stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as head:
+        try:
+            next(line for line in head.stdout if "--block" in line)
+            yield "http://127.0.0.1:8265"
+        finally:
+            head.terminate()
+
+
+def submission() -> None:
+    heading("A project in files of 10 KiB", "Until `submit.py` detaches", "Until a job of 256 steps has ended")
+    with tempfile.TemporaryDirectory() as scratch, cluster(scratch) as address:
+        for count in (10, 1000, 10_000):
+            project, times = Path(scratch, f"project{count}"), []
+            project.mkdir()
+            for detach in (False, True):
+                # New contents, or Ray would skip the upload.
+                for number in range(count):
+                    (project / f"{number}.bin").write_bytes(os.urandom(10_240))
+                job = ("steps=256", "eval.episodes=0", f"output={scratch}/run{count}{detach}", f"detach={detach}")
+                times.insert(0, command("submit.py", f"address={address}", *job, cwd=project))
+            # The detached job must not slow the next one down.
+            deadline = time.monotonic() + 120
+            while not Path(scratch, f"run{count}True", "rewards.png").exists() and time.monotonic() < deadline:
+                time.sleep(1)
+            row(f"{count:,} files", *times)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (training, afterwards)}
-    for name in options(__doc__, list(parts)).only:
+    parts = {part.__name__: part for part in (training, algorithms, afterwards, submission)}
+    for name in options(__doc__, list(parts), with_peers=True).only:
         parts[name]()

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workloads import LATENCY_MS, WIRE, Workload, memory_mib
+from workloads import LATENCY_MS, WIRE, WORKLOADS, Workload, memory_mib
 
 HERE = Path(__file__).resolve().parent
 RUN = [sys.executable, str(HERE.parent / "train" / "run.py")]
@@ -111,6 +111,13 @@ def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1)
         raise SystemExit(f"{name} failed on {workload}:\n{done.stderr}")
     report = next(line for line in done.stdout.splitlines() if line.startswith('{"steps_per_second"'))
     return Result(**json.loads(report), command_s=time.perf_counter() - started)
+
+
+def peer_at_its_best(name: str, workload: str, url: str = "-") -> Result:
+    """One torch thread is the faster for PPO on small networks. Anywhere else, all of them get a try too."""
+    is_small = workload in WORKLOADS and WORKLOADS[workload].algo == "PPO" and workload != "images"
+    results = [peer(name, workload, url, threads=count) for count in ({1} if is_small else {1, os.cpu_count()})]
+    return max(results, key=lambda result: result.steps_per_second)
 
 
 def row(*cells: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 import psutil
 import torch
-from workloads import WIRE, WORKLOADS, BlockingCartPole, Pixels, Workload, memory_mib
+from workloads import UNTUNED, WIRE, WORKLOADS, BlockingCartPole, Pixels, Workload, memory_mib
 
 
 class Stopwatch:
@@ -104,7 +104,7 @@ def run_rllib(workload: Workload, url: str, steps: int) -> None:
 
 if __name__ == "__main__":
     peer, name, url, *more = sys.argv[1:]
-    workload = WORKLOADS[name]
+    workload = (WORKLOADS | UNTUNED)[name]
     torch.set_num_threads(int(os.environ["PEER_THREADS"]))
     steps = int(more[0]) if more else workload.steps
     run_rllib(workload, url, steps) if peer == "rllib" else run_sb3(peer, workload, url, steps)

@@ -1,28 +1,35 @@
 """Steps per second beside SB3, SBX and RLlib. A full run also redraws docs/speed.png."""
 
-import os
+import statistics
+from collections import defaultdict
 
-from harness import HERE, Result, gymwire, heading, options, overrides_for, peer, row, simulator
+from harness import HERE, Result, gymwire, heading, options, overrides_for, peer, peer_at_its_best, row, simulator
 from matplotlib.figure import Figure
-from workloads import WORKLOADS
+from workloads import WIRE, WORKLOADS
 
 NAMES = {"gymwire": "Gymwire", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
+TURNS = 3
 
 
-def at_its_best(key: str, name: str, url: str) -> Result:
-    """One torch thread is the faster on small networks. On the larger ones, all of them get a try too."""
-    counts = {1, os.cpu_count()} if name in ("dqn", "sac", "images") else {1}
-    return max((peer(key, name, url, threads=count) for count in counts), key=lambda result: result.steps_per_second)
+def measure(name: str, script: str | None) -> dict[str, list[Result]]:
+    """In turns, since a machine's speed drifts. The wire is steady, and RLlib too far behind to need more than one."""
+    workload, runs = WORKLOADS[name], defaultdict(list)
+    with simulator(script) as url:
+        for turn in range(1 if workload.env == WIRE else TURNS):
+            ours = peer("ray-vec-env", name, url) if name == "vec-env" else gymwire(*overrides_for(workload, url))
+            runs["gymwire"].append(ours)
+            for key in workload.peers:
+                if key != "rllib" or not turn:
+                    runs[key].append(peer_at_its_best(key, name, url))
+    return runs
 
 
-def plot(results: dict[str, dict[str, Result]]) -> None:
+def plot(results: dict[str, dict[str, float]]) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for place, (key, label) in enumerate(NAMES.items()):
         ratios = {
-            at + (place - 1.5) / 5: runs[key].steps_per_second / runs["sb3"].steps_per_second
-            for at, runs in enumerate(results.values())
-            if key in runs
+            at + (place - 1.5) / 5: runs[key] / runs["sb3"] for at, runs in enumerate(results.values()) if key in runs
         }
         bars = axes.bar(list(ratios), list(ratios.values()), 0.2, label=label)
         if key == "gymwire":
@@ -34,15 +41,20 @@ def plot(results: dict[str, dict[str, Result]]) -> None:
 
 if __name__ == "__main__":
     given, results = options(__doc__, list(WORKLOADS), with_peers=True), {}
-    heading("Workload", *NAMES.values(), "Against the fastest", "Target", "MiB, Gymwire", "MiB, SB3")
+    heading("Workload", *NAMES.values(), "Against the fastest", "By turn", "Target", "MiB, Gymwire", "MiB, SB3")
     for name in given.only:
-        workload = WORKLOADS[name]
-        with simulator(given.simulator) as url:
-            ours = peer("ray-vec-env", name, url) if name == "vec-env" else gymwire(*overrides_for(workload, url))
-            peers = {key: at_its_best(key, name, url) for key in workload.peers}
-        runs = results[name] = {"gymwire": ours, **peers}
-        ratio = ours.steps_per_second / max(result.steps_per_second for result in peers.values())
-        speeds = [runs[key].steps_per_second if key in runs else "" for key in NAMES]
-        row(name, *speeds, f"{ratio:.2f}x", f"{workload.target}x", ours.memory_mib, peers["sb3"].memory_mib)
+        runs = measure(name, given.simulator)
+        speeds = {key: [result.steps_per_second for result in turns] for key, turns in runs.items()}
+        medians = results[name] = {key: statistics.median(turns) for key, turns in speeds.items()}
+        fastest = max(WORKLOADS[name].peers, key=medians.get)
+        ratios = [f"{ours / theirs:.2f}" for ours, theirs in zip(speeds["gymwire"], speeds[fastest], strict=False)]
+        row(
+            name,
+            *(medians.get(key, "") for key in NAMES),
+            f"{medians['gymwire'] / medians[fastest]:.2f}x",
+            ", ".join(ratios) if len(ratios) > 1 else "",
+            f"{WORKLOADS[name].target}x",
+            *(runs[key][0].memory_mib for key in ("gymwire", "sb3")),
+        )
     if len(results) == len(WORKLOADS):
         plot(results)

@@ -40,9 +40,20 @@ WORKLOADS = {
     "dqn": Workload("CartPole-v1", 1, 48 * 256, DQN_ZOO, 1, ("sb3",), "DQN", longer=2),
     "sac": Workload("Pendulum-v1", 1, 1600, dict(learning_rate=1e-3), 1, ("sb3",), "SAC", longer=2),
     "images": Workload(
-        "workloads:Pixels", 8, 4 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=2
+        "workloads:Pixels", 8, 8 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=1
     ),
     "vec-env": Workload(WIRE, 64, 3 * 8192, WIDE, 1, ("sb3",), longer=1),
+}
+
+# With SB3's default settings, but for a smaller replay buffer of images.
+UNTUNED = {
+    "A2C": Workload("Acrobot-v1", 8, 24_000, {}, 1, algo="A2C", longer=2),
+    "A2C, 80 replicas": Workload("Acrobot-v1", 80, 100_000, {}, 1, algo="A2C", longer=2),
+    "DQN": Workload("Acrobot-v1", 1, 8000, {}, 1, algo="DQN", longer=2),
+    "DQN on images": Workload("workloads:Pixels", 1, 2000, dict(buffer_size=2000), 1, algo="DQN", longer=1),
+    "TD3": Workload("Pendulum-v1", 1, 1200, {}, 1, algo="TD3", longer=1),
+    "PPO, one replica": Workload("Pendulum-v1", 1, 5 * 2048, {}, 1),
+    "PPO on images": Workload("workloads:Pixels", 1, 3 * 2048, {}, 1, longer=1),
 }
 
 
