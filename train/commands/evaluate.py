@@ -17,7 +17,7 @@ from ..connect import open_pool
 from ..display import say, show_table
 from ..runs.card import check_messages, check_spaces, enter_project
 from ..runs.folder import durable, replacing, write_json
-from ..runs.locating import policy_file
+from ..runs.locating import name_of, policy_file
 from ..scoring import score, step_limit
 from ..watch import Watch
 
@@ -75,7 +75,7 @@ def main(words: list[str]) -> int:
         pool.install(publisher.plan)
         result = score(pool, publisher.weights(), settings, borrow=True)
 
-        row = (redact(options.run), _name(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
+        row = (redact(options.run), name_of(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
         show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
         for caveat in result.caveats():
             say(caveat)
@@ -86,10 +86,6 @@ def main(words: list[str]) -> int:
             place = output or (Path() if "://" in options.run else folder.path)
             _film(pool, publisher.weights(), settings, place / f"video-{card['steps']}.mp4")
         return 0 if result.mean is not None else 1
-
-
-def _name(file: Path) -> str:
-    return {"policy": "last", "best": "best"}.get(file.parent.name, file.name)
 
 
 def _film(pool: Pool, weights: list[Any], settings: Settings, path: Path) -> None:

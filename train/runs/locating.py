@@ -8,6 +8,13 @@ from ...envs.errors import GymwireError, suggest
 from .folder import MODEL, RunFolder, durable
 from .storage import Mirror, is_url
 
+_FOLDERS = {"last": "policy", "best": "best"}
+
+
+def name_of(file: Path) -> str:
+    """What `policy=` calls a file of a run."""
+    return {folder: name for name, folder in _FOLDERS.items()}.get(file.parent.name) or file.stem.lstrip("0") or "0"
+
 
 def policy_file(run: str, which: str, stack: contextlib.ExitStack) -> tuple[RunFolder, Path]:
     """`which` is last, best, or a checkpoint's step count or path. `run` may also lead straight to a policy.
@@ -27,7 +34,7 @@ def policy_file(run: str, which: str, stack: contextlib.ExitStack) -> tuple[RunF
                 if (file := file / MODEL if file.is_dir() else file).is_file():
                     return folder, file
     stem = which.removeprefix("checkpoints/").removesuffix(".zip")
-    name = {"last": f"policy/{MODEL}", "best": f"best/{MODEL}"}.get(which, f"checkpoints/{stem.zfill(12)}.zip")
+    name = f"{_FOLDERS[which]}/{MODEL}" if which in _FOLDERS else f"checkpoints/{stem.zfill(12)}.zip"
     if is_url(run):
         mirror, folder = Mirror(run), RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         mirror.download(folder.path, {"run.json", "config.yaml", name}.__contains__)
@@ -37,10 +44,6 @@ def policy_file(run: str, which: str, stack: contextlib.ExitStack) -> tuple[RunF
         folder.about()
         names = [file.relative_to(folder.path).as_posix() for file in folder.path.glob("*/[!.]*.zip")]
     if name not in names:
-        choices = [
-            {"policy": "last", "best": "best"}.get(Path(each).parent.name) or Path(each).stem.lstrip("0") or "0"
-            for each in sorted(names)
-            if each.endswith(".zip")
-        ]
+        choices = [name_of(Path(each)) for each in sorted(names) if each.endswith(".zip")]
         raise GymwireError(f"The run has no policy={which}. {suggest(which, choices)}")
     return folder, folder.path / name
