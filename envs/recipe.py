@@ -29,7 +29,7 @@ class EnvRecipe(BaseModel):
     kwargs: dict[str, Any] = Field({}, description="the env's constructor arguments")
     launch: str | list[str | int | float] | None = Field(None, description="a command that starts a simulator")
     launch_per: Literal["worker", "replica"] = Field("worker", description="one simulator per worker or per replica")
-    launch_timeout_s: float = Field(60, gt=0, description="how long a simulator may take to answer after its start")
+    launch_timeout_s: float = Field(60, gt=0, description="how long a simulator may take to start, or may hang")
     wrappers: list[Any] = Field([], description="Gymnasium wrappers, as [{_target_: module.Class}], innermost first")
     max_episode_steps: int | None = Field(None, gt=0, description="truncate episodes at this length")
     timeout_s: float | None = Field(None, gt=0, description="the deadline of each exchange (null: the Env's own, 30)")

@@ -140,6 +140,12 @@ class Replica:
                 wait(asyncio.sleep(LONGEST_PAUSE_S))
             if simulator.exit_code() is not None:
                 simulator.restart()
+        elif simulator and self._has_worked:
+            # Another replica may have restarted it meanwhile.
+            silent_s = time.monotonic() - max(self._failing_since, simulator.started_at)
+            if silent_s > self.plan.recipe.launch_timeout_s:
+                self._report(Fault("simulator", f"replica {self.index}", f"the simulator hung for {silent_s:.0f} s"))
+                simulator.restart()
 
     def _failed(self, fault: ConnectionFault) -> None:
         recipe, simulator, now = self.plan.recipe, self.simulator, time.monotonic()

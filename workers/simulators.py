@@ -1,30 +1,36 @@
 """The simulators that `env.launch` starts."""
 
+import contextlib
+import mmap
 import os
 import socket
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 from ..envs.children import Child, split_command
 from ..envs.recipe import fill
 
+# Output that the learner has taken is freed in pieces of this size.
+PIECE_BYTES = 2**20
+
 
 class Simulator:
-    """One command, restarted on a new port if it dies. Its output is kept until the learner takes it."""
+    """One command, restarted on a new port if it dies or hangs. Its output is kept until the learner takes it."""
 
     def __init__(self, command: str | list[Any], index: int, name: str) -> None:
         self.name = name
         self._command, self._index = split_command(command), index
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._taken = 0
+        self._taken = self._freed = 0
         self._start()
 
     def _start(self) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port: int = probe.getsockname()[1]
-        self.has_answered = False
+        self.has_answered, self.started_at = False, time.monotonic()
         command = fill(self._command, self._index, self.port)
         self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
 
@@ -48,11 +54,20 @@ class Simulator:
         if self.exit_code() is None:
             data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
         self._taken += len(data)
+        self._free_taken()
         return data.decode(errors="replace")
 
     def last_words(self) -> str:
         text = self._read_from(-2000).decode(errors="replace").strip()
         return f"Its output ends:\n{text}" if text else "It printed nothing."
+
+    def _free_taken(self) -> None:
+        """Makes a hole, since truncating would lose what is being written. The last piece stays for `last_words`."""
+        size = (self._taken // PIECE_BYTES - 1) * PIECE_BYTES - self._freed
+        if size > 0:
+            with contextlib.suppress(OSError), mmap.mmap(self._output.fileno(), size, offset=self._freed) as taken:
+                taken.madvise(mmap.MADV_REMOVE)
+            self._freed += size
 
     def _read_from(self, start: int) -> bytes:
         size = os.fstat(self._output.fileno()).st_size

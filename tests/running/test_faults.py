@@ -7,12 +7,13 @@ import socket
 import numpy as np
 import psutil
 import pytest
-from support import SHARED, rows_of, summary_of, train
+from support import SHARED, rows_of, summary_of, train, wait_until
 from toys import Dice, Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.envs.examples.ledger import wrong_rows
 from gymwire.train import load_policy
+from gymwire.workers.simulators import Simulator
 
 LEDGER = ("env=ledger", "env.launch=null", "eval.episodes=0")
 FAULTY = ("--drop", 0.01, "--garble", 0.005, "--stall", 0.001, "--stall-s", 1.5)
@@ -149,11 +150,23 @@ def test_a_step_is_truncated_even_if_the_replay_buffer_already_holds_it(simulato
 
 
 @pytest.mark.slow
-def test_a_launched_simulator_that_dies_is_restarted(tmp_path):
-    summary = train("env=ledger", "algo.n_steps=32", "algo.n_epochs=1", "steps=1024", saboteur("simulator", [2]))
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
+def test_a_launched_simulator_that_dies_or_hangs_is_restarted(name, tmp_path):
+    overrides = ("env=ledger", "env.timeout_s=2", "env.launch_timeout_s=10", "algo.n_steps=32", "algo.n_epochs=1")
+    summary = train(*overrides, "steps=1024", saboteur("simulator", [2], name))
     assert summary["faults"]["simulator"] == 1
     check_rollout_buffers(Spy.last)
     assert (tmp_path / "run/simulators/worker-0.log").read_text().count("ready") == 2
+
+
+def test_a_simulators_output_takes_no_room_once_it_is_handed_over():
+    talkative = Simulator(["python", "-c", "for line in range(9000): print(str(line).rjust(999))"], 0, "talkative")
+    taken = []
+    wait_until(lambda: taken.append(talkative.take_output()) or talkative.exit_code() is not None)
+    taken.append(talkative.take_output())
+    talkative.stop()
+    assert "".join(taken).split() == list(map(str, range(9000))) and talkative.last_words().endswith("8999")
+    assert os.fstat(talkative._output.fileno()).st_blocks * 512 < 3 * 2**20
 
 
 @on_ray
