@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import time
 
 import gymnasium
@@ -10,6 +11,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch.utils.checkpoint import checkpoint
 
 VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (36, 40, 3), np.uint8)
 OBSERVED = {
@@ -141,7 +143,8 @@ class Spy(BaseCallback):
     def _on_step(self):
         names = ("rewards", "dones", "infos", "new_obs", "actions", "buffer_actions", "clipped_actions")
         seen = {name: copy.deepcopy(self.locals[name]) for name in names if name in self.locals}
-        self.steps.append({**seen, "counts": (self.n_calls, self.num_timesteps)})
+        filled = self.model.rollout_buffer.pos if "rollout_buffer" in self.locals else 0
+        self.steps.append({**seen, "counts": (self.n_calls, self.num_timesteps, filled, self.model.policy.training)})
         return self.stop_at is None or self.num_timesteps < self.stop_at
 
     def _on_rollout_end(self):
@@ -178,3 +181,32 @@ class Branching(BaseFeaturesExtractor):
         if self.through_numpy:
             return torch.tensor(np.tanh(observations.numpy()))
         return observations.tanh() if observations.abs().max() < 1e6 else observations
+
+
+class Quirky(BaseFeaturesExtractor):
+    """One linear layer, used in a way that `quirk` names."""
+
+    def __init__(self, observation_space, quirk=None):
+        super().__init__(observation_space, 3)
+        self.quirk, self.calls, self.layer = quirk, 0, torch.nn.Linear(3, 3)
+        self.dropout = torch.nn.Dropout(0.1 if quirk == "dropout" else 0)
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        match self.quirk if self.training else None:
+            case "counts":
+                self.calls += 1
+                x = x * min(self.calls / 10, 1)
+            case "draws" if random.random() < 0.3:
+                return x
+            case "assigns a buffer":
+                self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            case "assigns a weight":
+                self.layer.weight.data = self.layer.weight.data.renorm(2, 0, 0.5)
+            case "skips" if x[0, 0] < 0:
+                return x
+            case "recomputes":
+                return checkpoint(self.layer, x.clone().requires_grad_(), use_reentrant=True)
+        if self.quirk == "undefined on zeros":
+            x = x / x.abs().sum(1, keepdim=True)
+        return self.dropout(self.layer(x - self.mean))

@@ -62,7 +62,8 @@ class Job(BaseCallback):
             env.seed(settings.seed + model.num_timesteps)
             if settings.eval.episodes:
                 pool.install(self.publisher.plan)
-        self._why_untraced = model.start_tracing() if settings.traced and not self._lock_step else "traced=false"
+        if settings.traced and not self._lock_step:
+            model.start_tracing()
         self._threads = tune_process(model)
         self._first_step = model.num_timesteps
         self._updating_since: float | None = None
@@ -143,6 +144,9 @@ class Job(BaseCallback):
         return result
 
     def _show_progress(self) -> None:
+        if (updates := self._path()["updates"]) != self._told:
+            self._told = updates
+            say(f"Updates from here on: {updates}")
         rewards = [entry["r"] for entry in self.model.ep_info_buffer or ()]
         self._display.show(self.model.num_timesteps, float(np.mean(rewards)) if rewards else None, self.watch.by_kind)
         self.keeper.logs.flush()
@@ -151,7 +155,7 @@ class Job(BaseCallback):
         """How the steps and the updates are computed."""
         if self._lock_step:
             return {"acting": f"lock-step ({self._lock_step})", "updates": "the algorithm's own"}
-        tracer, updates = self.model.tracer, f"SB3's own ({self._why_untraced or 'a callback changed the optimiser'})"
+        tracer, updates = self.model.tracer, f"SB3's own ({self.model.why_untraced})"
         if tracer:
             updates = f"torch ({tracer.obstacle})" if tracer.obstacle else "traced"
         return {"acting": self.publisher.path, "updates": updates}
@@ -163,6 +167,7 @@ class Job(BaseCallback):
         for number, (shard, place) in enumerate(zip(pool.shards, pool.places, strict=True)):
             say(f"  worker {number}: {len(shard)} replica{'s' * (len(shard) > 1)} on {place}")
         threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
+        self._told = path["updates"]
         say(f"  acting: {path['acting']}; updates: {path['updates']}, on {model.device} with {threads}")
         if isinstance(model, OffPolicyAlgorithm):
             frequency, unit = self.model.train_freq

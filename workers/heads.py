@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from ..envs.errors import GymwireError
 from .actors import Actor, ActorPlan, Noise
 from .batches import Batch, allocate, by_key, each, setter, take
-from .graphs.record import Untraceable, record
+from .graphs.record import Untraceable, record, unvalidated_distributions
 
 MAX_BLOCK = 32
 
@@ -67,6 +68,11 @@ def moments_of(model: BaseAlgorithm) -> dict[str, np.ndarray]:
     return {f"{name}/{key}": getattr(running, name) for key, running in statistics.items() for name in ("mean", "var")}
 
 
+def _tensor(policy: torch.nn.Module, name: str) -> torch.Tensor:
+    """Looked up each time, since a network or a callback may assign a new one."""
+    return operator.attrgetter(name)(policy)
+
+
 @dataclass
 class Head:
     """A CPU copy of a policy, as a function of raw observations and noise. It is pickled before it is built."""
@@ -81,12 +87,14 @@ class Head:
         self.policy.set_training_mode(False)
         self.policy.requires_grad_(False)
         self.moments = {name: torch.tensor(value) for name, value in self.moments.items()}
-        self.weights = dict([*self.policy.named_parameters(), *self.policy.named_buffers(), *self.moments.items()])
         return self
 
     def load(self, weights: dict[str, np.ndarray]) -> None:
         for name, value in weights.items():
-            self.weights[name].copy_(torch.as_tensor(value))
+            self.tensor(name).copy_(torch.as_tensor(value))
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self.moments[name] if name in self.moments else _tensor(self.policy, name)
 
     def act(self, actor: Actor, rows: Iterable[int]) -> None:
         size = actor.plan.block
@@ -102,6 +110,7 @@ class Head:
             actions = self.policy._predict(seen, deterministic=True)
         block["actions"].copy_(actions.reshape(block["actions"].shape))
 
+    @unvalidated_distributions()
     def distribution(self, seen: Batch) -> tuple[Any, Any] | None:
         """The distribution of actions and its log_std, if the policy is a stochastic one."""
         if isinstance(self.policy, ActorCriticPolicy):
@@ -170,14 +179,13 @@ class Publisher:
     def __init__(self, model: BaseAlgorithm, rows: int, built_in: bool) -> None:
         self._model = model
         self.lens = Lens(model)
-        self._tensors = dict([*model.policy.named_parameters(), *model.policy.named_buffers()])
         keywords = {
             **model.policy_kwargs,
             **({"use_sde": model.use_sde} if isinstance(model, OnPolicyAlgorithm) else {}),
         }
         build = functools.partial(model.policy_class, model.observation_space, model.action_space, abs, **keywords)
         unbuilt = functools.partial(Head if built_in else Predictor, build, self.lens, moments_of(model))
-        names = [*self._tensors, *moments_of(model)]
+        names = [*dict([*model.policy.named_parameters(), *model.policy.named_buffers()]), *moments_of(model)]
         squashed = built_in and model.policy.squash_output
         self.plan = ActorPlan(
             unbuilt(), names, min(rows, MAX_BLOCK), self.lens.space, model.action_space, Noise(), squashed
@@ -189,7 +197,7 @@ class Publisher:
     def weights(self) -> list[np.ndarray]:
         moments = moments_of(self._model)
         weights = [
-            moments[name] if name in moments else self._tensors[name].detach().cpu().numpy()
+            moments[name] if name in moments else _tensor(self._model.policy, name).detach().cpu().numpy()
             for name in self.plan.weight_names
         ]
         # NaN in an action could reach a real device.
@@ -213,8 +221,9 @@ class Publisher:
                 setter(sample.observations)(row, observation)
             sample.noise[:] = trial[1]
 
+        named = {name: head.tensor(name) for name in plan.weight_names} | block
         try:
-            graph = record(lambda: head.fill(block), vary, [block["actions"]], {**head.weights, **block})
+            graph = record(lambda: head.fill(block), vary, [block["actions"]], named, head.policy)
         except Untraceable as reason:
             self.path = f"torch (the policy cannot be traced: {reason})"
         else:

@@ -78,6 +78,24 @@ def test_samples_follow_sb3s_distribution(name, observed, played, settings):
         assert np.abs(ours.searchsorted(theirs, "right") - theirs.searchsorted(theirs, "right")).max() / SAMPLES < 0.06
 
 
+def quirky(quirk):
+    return f"algo.policy_kwargs={{features_extractor_class:toys.Quirky,features_extractor_kwargs:{{quirk:'{quirk}'}}}}"
+
+
+def test_workers_get_a_buffer_that_the_network_assigns_anew(capsys):
+    train("env.id=toys:Dice", "algo=a2c", "steps=80", "eval.episodes=0", quirky("assigns a buffer"), spy())
+    model, publisher = Spy.last.model, Spy.last.model.feed.publisher
+    sent = dict(zip(publisher.plan.weight_names, publisher.weights(), strict=True))["features_extractor.mean"]
+    assert sent.all() and sent.tolist() == model.policy.features_extractor.mean.tolist()
+    assert "Updates from here on: torch (the policy cannot be traced: it assigns" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("traced", [True, False])
+def test_a_network_need_not_be_defined_on_zeros(traced):
+    overrides = ("env.id=toys:Dice", "algo=a2c", "steps=80", "eval.episodes=2", f"traced={traced}")
+    assert train(*overrides, quirky("undefined on zeros"))["acting"] == "traced"
+
+
 def deviations(*overrides):
     """How far each stored action is from the policy's own, as [step, replica, ...]. Nothing is learned."""
     train(

@@ -195,6 +195,15 @@ def test_callbacks_do_not_change_what_is_learned(algo):
     assert rows_of("without/episodes.csv") == rows_of("with/episodes.csv")
 
 
+def test_images_in_the_envs_layout_teach_what_they_do_in_sb3s():
+    overrides = ("env.id=toys:Dice", "env.kwargs.observed=dict", "algo=a2c", "steps=80", "eval.episodes=0")
+    train(*overrides, output="without")
+    train(*overrides, spy(), output="with")
+    assert Spy.last.rollouts[0].observations["camera"].flags.c_contiguous
+    assert_same(*(load_policy(name).model.policy.parameters_to_vector() for name in ("without", "with")))
+    assert_same(*(float(rows_of(f"{name}/progress.csv")[-1]["train/value_loss"]) for name in ("without", "with")))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 def test_normalisation_merges_all_workers_and_scales_rewards_as_stock_does():

@@ -9,9 +9,10 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
-from toys import Branching, Dice, Unusual
+from toys import Branching, Dice, Quirky, Unusual
 
 from gymwire.train.learners.build import LEARNERS
+from gymwire.train.learners.tracing import MAX_RECORDINGS
 
 ON = {"n_steps": 20, "batch_size": 16, "n_epochs": 2, "ent_coef": 0.01, "clip_range": LinearSchedule(0.05, 0.01, 1)}
 OFF = {"learning_starts": 1000, "batch_size": 16, "buffer_size": 100}
@@ -39,7 +40,7 @@ def twins(stock_class, observed, played, settings):
     setattr(ours, name, copy.deepcopy(getattr(stock, name)))
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     stock.logger.dump()
-    assert ours.start_tracing() is None
+    ours.start_tracing()
     return stock, ours
 
 
@@ -100,6 +101,8 @@ def test_traced_update_matches_stock(stock_class, observed, played, settings):
     for progress in (0.9, 0.5, 0.2):
         update_and_compare(stock, ours, progress)
     assert ours.tracer.obstacle is None
+    if stock_class is DQN:
+        torch.testing.assert_close(*([part.grad for part in model.q_net.parameters()] for model in (ours, stock)))
     assert np.abs(ours.policy.parameters_to_vector() - before).max() > 1e-3
     if "target_kl" in settings:
         assert ours._n_updates < 3 * settings["n_epochs"]
@@ -113,8 +116,46 @@ def test_a_policy_that_cannot_be_traced_still_matches_stock(through_numpy):
     assert ours.tracer.obstacle
 
 
-def test_a_convolutional_update_matches_stock():
-    stock, ours = twins(PPO, "dict", "discrete", {"learning_rate": 1e-4})
+def quirky(quirk=None, **more):
+    extractor = {"features_extractor_class": Quirky, "features_extractor_kwargs": {"quirk": quirk}}
+    return {"policy_kwargs": extractor | more}
+
+
+@pytest.mark.parametrize("quirk", ["counts", "draws", "assigns a buffer", "assigns a weight", "skips", "recomputes"])
+def test_what_a_network_does_in_python_is_not_frozen(quirk):
+    stock, ours = twins(PPO, "vector", "discrete", quirky(quirk))
+    for progress in (0.9, 0.5):
+        update_and_compare(stock, ours, progress)
+    assert ours.tracer.obstacle
+
+
+@pytest.mark.parametrize("stock_class", [TD3, DDPG])
+def test_an_extractor_that_actor_and_critic_share_is_trained(stock_class):
+    stock, ours = twins(stock_class, "vector", "box", quirky(share_features_extractor=True))
+    before = ours.actor.features_extractor.layer.weight.clone()
+    update_and_compare(stock, ours, 0.5)
+    assert "share" in ours.why_untraced and not torch.equal(before, ours.actor.features_extractor.layer.weight)
+
+
+def test_what_a_callback_assigns_to_is_followed_and_recorded_only_so_often():
+    stock, ours = twins(PPO, "vector", "discrete", quirky("dropout"))
+    changes = [
+        lambda network: setattr(network.dropout, "p", network.dropout.p + 0.1),
+        lambda network: setattr(network, "mean", network.mean + 1),
+        lambda network: setattr(network.layer.bias, "data", network.layer.bias.data / 2),
+    ]
+    for count, change in enumerate(changes * 4, 2):
+        for model in (stock, ours):
+            change(model.policy.features_extractor)
+        update_and_compare(stock, ours, 1 / count)
+        assert bool(ours.tracer.obstacle) == (count > MAX_RECORDINGS)
+
+
+@pytest.mark.parametrize(
+    ("stock_class", "played"), [(PPO, "discrete"), (A2C, "box"), (DQN, "discrete"), (SAC, "box"), (TD3, "box")]
+)
+def test_a_convolutional_update_matches_stock(stock_class, played):
+    stock, ours = twins(stock_class, "dict", played, {"learning_rate": 1e-4 if stock_class is PPO else 1e-5})
     update_and_compare(stock, ours, 0.5)
     assert "convolutions" in ours.tracer.obstacle
 

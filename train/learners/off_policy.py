@@ -39,6 +39,8 @@ class OffPolicyLearner(Fed, OffPolicyAlgorithm):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
+        if self.feed.has_callbacks:
+            self.policy.set_training_mode(False)
         callback.on_rollout_start()
         steps = episodes = 0
         while should_collect_more_steps(train_freq, steps, episodes):

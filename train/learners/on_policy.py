@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
@@ -27,7 +27,6 @@ class _Chunk(NamedTuple):
 def _by_replica(like: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """A copy that SB3 can flatten for nothing, and whose images keep the env's layout, often the faster one."""
     steps, replicas, *shape = like.shape
-    seen = seen.reshape(like.shape)
     stored = np.empty_like(seen, like.dtype, shape=(replicas, steps, *shape)).swapaxes(0, 1)
     stored[...] = seen
     return stored
@@ -47,11 +46,17 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
         rows = self.feed.fetch(n_rollout_steps)
         fragment, buffer = rows.fragment, rollout_buffer
 
-        buffer.observations = each(_by_replica, buffer.observations, take(rows.seen, slice(-1)))
+        seen = each(lambda like, part: part[:-1].reshape(like.shape), buffer.observations, rows.seen)
+        if self.feed.has_callbacks or type(buffer) not in (RolloutBuffer, DictRolloutBuffer):
+            # A user's code may count on SB3's own layout.
+            each(lambda ours, part: np.copyto(ours, part, "unsafe"), buffer.observations, seen)
+        else:
+            buffer.observations = each(_by_replica, buffer.observations, seen)
         buffer.actions[:] = fragment.actions.reshape(buffer.actions.shape)
         buffer.episode_starts[0], buffer.episode_starts[1:] = fragment.starts, rows.dones[:-1]
         # The value of what follows the fragment, and of what follows each truncation, comes from the same pass.
-        truncations = np.flatnonzero(fragment.truncated[fragment.ending_index()])
+        steps, replicas = fragment.ending_index()
+        truncations = np.flatnonzero(fragment.truncated[steps, replicas])
         flat = each(_flat, buffer.observations)
         others = join([take(rows.seen, -1), take(rows.last_seen, truncations)])
         values, log_probs = self._assess(flat, others, _flat(buffer.actions))
@@ -65,7 +70,6 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
             return False
 
         buffer.rewards[:] = rows.rewards
-        steps, replicas = fragment.ending_index()
         buffer.rewards[steps[truncations], replicas[truncations]] += self.gamma * terminal
         buffer.pos, buffer.full = n_rollout_steps, True
         buffer.compute_returns_and_advantage(torch.from_numpy(following), rows.dones[-1])
@@ -101,27 +105,29 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
             )
             if infos is None:
                 return False
+            buffer.rewards[step], buffer.pos = rows.rewards[step], step + 1
         return True
 
     def _assess(self, observations: Batch, others: Batch, actions: np.ndarray) -> np.ndarray:
         """The values of the observations and then the others, and in a second row the actions' log-probabilities."""
         count = len(actions) + len(next(iter(by_key(others).values())))
         # Chunks of one size for the whole run, so that one recording serves them all.
-        usual, row_values = len(actions) + 2 * self.n_envs, sum(part[0].size for part in by_key(observations).values())
-        size = math.ceil(usual / math.ceil(usual / min(max(CHUNK_VALUES // row_values, 1), CHUNK_ROWS)))
+        usual_count = len(actions) + 2 * self.n_envs
+        row_values = sum(part[0].size for part in by_key(observations).values())
+        chunks = math.ceil(usual_count / min(max(CHUNK_VALUES // row_values, 1), CHUNK_ROWS))
+        size = math.ceil(usual_count / chunks)
         rows = math.ceil(count / size) * size
 
         def padded(*parts: np.ndarray) -> np.ndarray:
-            shape = parts[0].shape[1:]
-            whole = np.zeros_like(parts[0], shape=(rows, *shape))
-            np.concatenate([part.reshape(-1, *shape) for part in parts], out=whole[: sum(map(len, parts))])
+            """With a real row, since a network may be undefined on zeros."""
+            shape, filled = parts[0].shape[1:], sum(map(len, parts))
+            whole = np.empty_like(parts[0], shape=(rows, *shape))
+            np.concatenate([part.reshape(-1, *shape) for part in parts], out=whole[:filled])
+            whole[filled:] = whole[0]
             return whole
 
-        whole, tracer, results = (
-            (each(padded, observations, others), padded(actions).astype(np.float32)),
-            self.current_tracer(),
-            [],
-        )
+        whole = each(padded, observations, others), padded(actions).astype(np.float32)
+        tracer, results = self.current_tracer(), []
         for start in range(0, rows, size):
             chunk = take(whole, slice(start, start + size))
             if tracer:

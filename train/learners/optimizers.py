@@ -1,9 +1,13 @@
-"""Adam and RMSprop over one flat vector, so that a step takes a few operators and not a dozen per layer."""
+"""An optimiser's step in two halves: as SB3 takes it, or over one flat vector, which a graph can record."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
+
+from ...workers.graphs.record import Untraceable
 
 # Options of torch's optimisers that the flat ones do not have.
 _EXTRAS = ("weight_decay", "amsgrad", "maximize", "momentum", "centered", "fused", "capturable")
@@ -11,56 +15,35 @@ _EXTRAS = ("weight_decay", "amsgrad", "maximize", "momentum", "centered", "fused
 _CONSTANTS = ("betas", "alpha", "eps")
 
 
-class FlatOptimizer(ABC):
-    """The parameters and the optimiser's state become views of the flat vectors, so SB3 always sees current ones."""
-
-    STATE: ClassVar[tuple[str, ...]]
+class Optimizer(ABC):
+    """Stands in for one of torch's that has a flat class, and keeps its state current."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         self._parameters: list[torch.Tensor] = self._group["params"]
-        states = [optimizer.state[parameter] for parameter in self._parameters]
-        steps = torch.tensor([float(state.get("step", 0)) for state in states])
-        size = sum(parameter.numel() for parameter in self._parameters)
-        self._weights, self._gradient = torch.zeros(size), torch.zeros(size)
-        self._state = {name: torch.zeros(size) for name in self.STATE}
-        start = 0
-        for parameter, state, step in zip(self._parameters, states, steps, strict=True):
-            places = slice(start, start := start + parameter.numel())
-            parameter.data = self._weights[places].view_as(parameter).copy_(parameter.data)
-            for name, flat in self._state.items():
-                state[name] = flat[places].view_as(parameter).copy_(state.get(name, torch.zeros(())))
-            state["step"] = step
-        self._step, self._rate = steps[0], torch.zeros(())
-        self._steps, self._rate_value = steps.numpy(), self._rate.numpy()
-        self._identity = self._identify()
-
-    @staticmethod
-    def class_for(optimizer: torch.optim.Optimizer) -> "type[FlatOptimizer] | None":
-        group, *others = optimizer.param_groups
-        is_trained = all(each.requires_grad and each.dtype == torch.float32 for each in group["params"])
-        if others or any(map(group.get, _EXTRAS)) or not is_trained:
-            return None
-        classes: dict[type, type[FlatOptimizer]] = {torch.optim.Adam: FlatAdam, torch.optim.RMSprop: FlatRMSprop}
-        return classes.get(type(optimizer))
 
     def stands_for(self, optimizer: torch.optim.Optimizer) -> bool:
-        """False once something has loaded another state into the optimiser, changed it or moved the parameters."""
-        return optimizer is self.optimizer and self._identity == self._identify() and bool(self.class_for(optimizer))
+        """False once something has swapped or changed the optimiser."""
+        is_ours = optimizer is self.optimizer and self._group["params"] is self._parameters
+        return is_ours and bool(flat_class(optimizer))
 
-    def advance(self) -> None:
-        """Call before each `apply`. It stays outside the graph, so that schedules are followed."""
-        self._steps += 1
-        self._rate_value[...] = self._group["lr"]
+    def follow_schedule(self) -> None:  # noqa: B027
+        """Call it outside the graph."""
 
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """What is computed meanwhile spends no time on the gradient of these parameters."""
+        try:
+            for parameter in self._parameters:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in self._parameters:
+                parameter.requires_grad_(True)
+
+    @abstractmethod
     def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
-        """Set the gradient, and return its norm before clipping."""
-        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True, materialize_grads=True)
-        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
-        norm = self._gradient.dot(self._gradient).sqrt()
-        if max_norm is not None:
-            self._gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm
+        """Set the gradient. Returns a number that depends on all of it, by which a recording is checked."""
 
     @abstractmethod
     def apply(self) -> None: ...
@@ -69,10 +52,70 @@ class FlatOptimizer(ABC):
     def _group(self) -> dict[str, Any]:
         return self.optimizer.param_groups[0]
 
+
+class PlainOptimizer(Optimizer):
+    """Unlike a flat one, it skips a parameter that the minibatch did not use."""
+
+    def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        loss.backward()
+        if max_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._parameters, float(max_norm))
+        return loss
+
+    def apply(self) -> None:
+        # Only for the step, so that checkpoints stay as SB3 writes them.
+        self.optimizer.param_groups[0], group = self._group | {"fused": True}, self._group
+        try:
+            self.optimizer.step()
+        finally:
+            self.optimizer.param_groups[0] = group
+
+
+class FlatOptimizer(Optimizer):
+    """The parameters, their gradients and the optimiser's state become views of the flat vectors."""
+
+    STATE: ClassVar[tuple[str, ...]]
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(optimizer)
+        states = [optimizer.state[parameter] for parameter in self._parameters]
+        self._steps = torch.tensor([float(state.get("step", 0)) for state in states])
+        size = sum(parameter.numel() for parameter in self._parameters)
+        self._weights, self._gradient = torch.zeros(size), torch.zeros(size)
+        self._state = {name: torch.zeros(size) for name in self.STATE}
+        start = 0
+        for parameter, state, step in zip(self._parameters, states, self._steps, strict=True):
+            places = slice(start, start := start + parameter.numel())
+            parameter.data = self._weights[places].view_as(parameter).copy_(parameter.data)
+            parameter.grad = self._gradient[places].view_as(parameter)
+            for name, flat in self._state.items():
+                state[name] = flat[places].view_as(parameter).copy_(state.get(name, torch.zeros(())))
+            state["step"] = step
+        self._rate = torch.zeros(())
+        # The same memory, and quicker to write.
+        self._rate_array = self._rate.numpy()
+        self._identity = self._identify()
+
+    def stands_for(self, optimizer: torch.optim.Optimizer) -> bool:
+        return super().stands_for(optimizer) and self._identity == self._identify()
+
+    def follow_schedule(self) -> None:
+        self._rate_array[...] = self._group["lr"]
+
+    def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        if any(gradient is None for gradient in gradients):
+            raise Untraceable("it does not use all its parameters")
+        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
+        norm = self._gradient.dot(self._gradient).sqrt()
+        if max_norm is not None:
+            self._gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
     def _identify(self) -> tuple[Any, ...]:
-        first = self._parameters[0]
-        state = self.optimizer.state[first].get(self.STATE[0])
-        return first.data_ptr(), state is not None and state.data_ptr(), *map(self._group.get, _CONSTANTS)
+        states = [self.optimizer.state.get(parameter, {}).get(self.STATE[0]) for parameter in self._parameters]
+        return [state is not None and state.data_ptr() for state in states], *map(self._group.get, _CONSTANTS)
 
 
 class FlatAdam(FlatOptimizer):
@@ -80,9 +123,9 @@ class FlatAdam(FlatOptimizer):
 
     def apply(self) -> None:
         mean, squares = self._state.values()
-        tensors = [self._weights], [self._gradient], [mean], [squares], [], [self._step]
+        tensors = [self._weights], [self._gradient], [mean], [squares], [], [self._steps.add_(1)[0]]
         settings = dict(zip(("beta1", "beta2"), self._group["betas"], strict=True), eps=self._group["eps"])
-        torch._fused_adam_(*tensors, lr=self._rate, **settings, weight_decay=0, amsgrad=False, maximize=False)
+        torch.ops.aten._fused_adam_(*tensors, lr=self._rate, **settings, weight_decay=0, amsgrad=False, maximize=False)
 
 
 class FlatRMSprop(FlatOptimizer):
@@ -90,5 +133,15 @@ class FlatRMSprop(FlatOptimizer):
 
     def apply(self) -> None:
         squares, decay = self._state["square_avg"], self._group["alpha"]
+        self._steps.add_(1)
         squares.mul_(decay).add_(self._gradient.square().mul_(1 - decay))
         self._weights.sub_((self._gradient * self._rate).div_(squares.sqrt().add_(self._group["eps"])))
+
+
+def flat_class(optimizer: torch.optim.Optimizer) -> type[FlatOptimizer] | None:
+    group, *others = optimizer.param_groups
+    is_trained = all(each.requires_grad and each.dtype == torch.float32 for each in group["params"])
+    if others or any(map(group.get, _EXTRAS)) or not is_trained:
+        return None
+    classes: dict[type, type[FlatOptimizer]] = {torch.optim.Adam: FlatAdam, torch.optim.RMSprop: FlatRMSprop}
+    return classes.get(type(optimizer))

@@ -11,6 +11,8 @@ from .on_policy import OnPolicyLearner
 from .tracing import sampled_as_arrays
 
 _MEANS = ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction")
+# The places of two more figures in what PPO's `_gradient` returns.
+_DIVERGENCE, _LOSS = 4, 5
 
 
 def _standardised(advantages: torch.Tensor) -> torch.Tensor:
@@ -36,7 +38,6 @@ class A2CLearner(OnPolicyLearner, A2C):
         self._update_learning_rate(self.policy.optimizer)
         with sampled_as_arrays(self.rollout_buffer):
             (batch,) = self.rollout_buffer.get()
-        tracer.optimizers[0].advance()
         numbers = (self.ent_coef, self.vf_coef, self.max_grad_norm)
         results = tracer.run(self._update, batch, numbers, self.normalize_advantage).tolist()
         self._n_updates += 1
@@ -73,9 +74,8 @@ class PPOLearner(OnPolicyLearner, PPO):
                 last_epoch = len(results)
                 for batch in self.rollout_buffer.get(self.batch_size):
                     results.append(tracer.run(self._gradient, batch, numbers, *flags).tolist())
-                    if diverged := self.target_kl is not None and results[-1][4] > 1.5 * self.target_kl:
+                    if diverged := self.target_kl is not None and results[-1][_DIVERGENCE] > 1.5 * self.target_kl:
                         break
-                    tracer.optimizers[0].advance()
                     tracer.run(self._step)
                 self._n_updates += 1
                 if diverged:
@@ -83,7 +83,7 @@ class PPOLearner(OnPolicyLearner, PPO):
 
         table = np.array(results)
         figures = dict(zip(_MEANS, table.mean(0).tolist(), strict=False))
-        figures |= {"approx_kl": table[last_epoch:, 4].mean(), "loss": table[-1, 5], "clip_range": clip}
+        figures |= {"approx_kl": table[last_epoch:, _DIVERGENCE].mean(), "loss": table[-1, _LOSS], "clip_range": clip}
         return _record(self, figures if clip_values is None else figures | {"clip_range_vf": clip_values})
 
     def _gradient(self, batch: Any, numbers: Any, normalises: bool, clips_values: bool) -> list[torch.Tensor]:

@@ -18,7 +18,7 @@ class _QLearner(OffPolicyLearner):
         if not tracer:
             return super().train(gradient_steps, batch_size)
         assert self.replay_buffer
-        if not self.policy.training or not self._n_updates:
+        if not self.policy.training:
             self.policy.set_training_mode(True)
         self._update_learning_rate(self.optimizers())
         buffer = self.replay_buffer
@@ -60,7 +60,6 @@ class DQNLearner(_QLearner, DQN):
         losses = []
         for batch in batches:
             self._n_updates += 1
-            tracer.optimizers[0].advance()
             losses.append(tracer.run(self._update, batch, (self.gamma, self.max_grad_norm))[0])
         return {"loss": losses}
 
@@ -82,8 +81,6 @@ class SACLearner(_QLearner, SAC):
         results, numbers = [], (self.gamma, float(self.target_entropy))
         for index, batch in enumerate(batches):
             self._n_updates += 1
-            for optimizer in tracer.optimizers:
-                optimizer.advance()
             results.append(tracer.run(self._update, batch, numbers).tolist())
             if index % self.target_update_interval == 0:
                 tracer.run(self._follow, None, (self.tau,))
@@ -110,7 +107,8 @@ class SACLearner(_QLearner, SAC):
         critic_loss = 0.5 * _squared_errors(self.critic(batch.observations, batch.actions), target)
         self.tracer.descend(1, critic_loss)
 
-        actor_loss = (weight * log_probs[:, None] - _least(self.critic(batch.observations, actions))).mean()
+        with self.tracer.optimizers[1].frozen():
+            actor_loss = (weight * log_probs[:, None] - _least(self.critic(batch.observations, actions))).mean()
         return [weight, actor_loss, critic_loss, weight_loss, self.tracer.descend(0, actor_loss)]
 
     def _follow(self, _: None, numbers: Any) -> list[torch.Tensor]:
@@ -127,11 +125,9 @@ class TD3Learner(_QLearner, TD3):
         actor_losses, critic_losses = [], []
         for batch in batches:
             self._n_updates += 1
-            tracer.optimizers[1].advance()
             numbers = (self.gamma, self.target_policy_noise, self.target_noise_clip)
             critic_losses.append(tracer.run(self._update_critic, batch, numbers)[0])
             if self._n_updates % self.policy_delay == 0:
-                tracer.optimizers[0].advance()
                 actor_losses.append(tracer.run(self._update_actor, batch, (self.tau,))[0])
         return {"actor_loss": actor_losses, "critic_loss": critic_losses}
 
@@ -147,7 +143,8 @@ class TD3Learner(_QLearner, TD3):
 
     def _update_actor(self, batch: Any, numbers: Any) -> list[torch.Tensor]:
         assert self.tracer
-        loss = -self.critic.q1_forward(batch.observations, self.actor(batch.observations)).mean()
+        with self.tracer.optimizers[1].frozen():
+            loss = -self.critic.q1_forward(batch.observations, self.actor(batch.observations)).mean()
         norm = self.tracer.descend(0, loss)
         _blend(self.critic, self.critic_target, *numbers)
         _blend(self.actor, self.actor_target, *numbers)

@@ -12,9 +12,13 @@ from stable_baselines3.common.buffers import BaseBuffer
 from ...workers.batches import each
 from ...workers.graphs.large import LARGE_KERNELS, LargeLinears
 from ...workers.graphs.record import Untraceable, record
-from .optimizers import FlatOptimizer
+from ...workers.graphs.snapshot import Snapshot
+from .optimizers import Optimizer, PlainOptimizer, flat_class
 
 Function = Callable[..., Sequence[torch.Tensor]]
+
+# A recording costs as much as dozens of updates, so a policy that keeps being changed goes without.
+MAX_RECORDINGS = 10
 
 
 class _Recording(NamedTuple):
@@ -25,13 +29,23 @@ class _Recording(NamedTuple):
 
 
 class Tracer:
-    """The flat optimisers of one model, and a recording of each function for each batch size."""
+    """The optimisers of one policy, and a recording of each function for each batch size."""
 
-    def __init__(self, optimizers: Sequence[FlatOptimizer], obstacle: str | None) -> None:
-        self.optimizers = optimizers
-        # Why a function is run as it is, without the speed of a replay.
-        self.obstacle = obstacle
-        self._recordings: dict[Any, _Recording] = {}
+    optimizers: list[Optimizer]
+    # Why the functions are run as they are, without the speed of a replay.
+    obstacle: str | None = None
+
+    def __init__(self, policy: torch.nn.Module, optimizers: list[torch.optim.Optimizer], obstacle: str | None) -> None:
+        self._policy, self._recordings = policy, dict[Any, _Recording]()
+        if obstacle:
+            self._stop_replaying(optimizers, obstacle)
+        else:
+            self.optimizers = [flat(optimizer) for optimizer in optimizers if (flat := flat_class(optimizer))]
+        self._snapshot = Snapshot(policy)
+
+    def stands_for(self, optimizers: list[torch.optim.Optimizer]) -> bool:
+        pairs = zip(self.optimizers, optimizers, strict=True)
+        return all(ours.stands_for(theirs) for ours, theirs in pairs) and bool(self.obstacle or self._snapshot.holds())
 
     def run(
         self, function: Function, batch: Any = None, numbers: Sequence[float] = (), *flags: bool, size: int = 8
@@ -51,14 +65,21 @@ class Tracer:
             elif ours:
                 each(np.copyto, ours, new)
         recording.numbers[:] = numbers
+        for optimizer in self.optimizers:
+            optimizer.follow_schedule()
         recording.replay()
         return recording.results
 
     def descend(self, which: int, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
-        """Within a function: one step of an optimiser. Returns the gradient's norm, by which a recording is checked."""
+        """Within a function: one step of an optimiser. Returns what its `differentiate` does."""
         norm = self.optimizers[which].differentiate(loss, max_norm)
         self.optimizers[which].apply()
         return norm
+
+    def _stop_replaying(self, optimizers: list[torch.optim.Optimizer], obstacle: str) -> None:
+        self.optimizers = list(map(PlainOptimizer, optimizers))
+        self.obstacle = obstacle
+        self._recordings.clear()
 
     def _record(self, function: Function, batch: Any, numbers: Sequence[float], flags: Any, size: int) -> _Recording:
         arrays = [None if part is None else each(_own_copy, part) for part in batch or ()]
@@ -78,10 +99,14 @@ class Tracer:
                 if part is not None:
                     each(lambda array: np.copyto(array[: len(array) // 2], array[-1]), part)
 
-        try:
-            replay = in_torch if self.obstacle else record(compute, vary, [results]).bind(kernels=LARGE_KERNELS)
-        except Untraceable as reason:
-            replay, self.obstacle = in_torch, f"the policy cannot be traced: {reason}"
+        replay = in_torch
+        if not self.obstacle:
+            try:
+                graph = record(compute, vary, [results], network=self._policy, kernels=LARGE_KERNELS)
+                replay = graph.bind(kernels=LARGE_KERNELS)
+            except Untraceable as reason:
+                optimizers = [ours.optimizer for ours in self.optimizers]
+                self._stop_replaying(optimizers, f"the policy cannot be traced: {reason}")
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
@@ -103,28 +128,34 @@ class Traced(BaseAlgorithm):
     """A learner with a traced twin of SB3's `train`. `tracer` is None while SB3's own is used."""
 
     tracer: Tracer | None = None
+    why_untraced = "traced=false"
+    _recordings_begun = 0
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.policy.optimizer]
 
-    def start_tracing(self) -> str | None:
-        """Returns the reason, if SB3's own update stays."""
-        self.tracer = None
+    def start_tracing(self) -> None:
+        self.tracer, optimizers, obstacle = None, self.optimizers(), None
+        trained = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
+        self._recordings_begun += 1
+        if any(parameter.dim() > 2 for parameter in trained):
+            obstacle = "convolutions gain nothing from a replay"
+        elif self._recordings_begun > MAX_RECORDINGS:
+            obstacle = "a callback keeps changing the policy"
         if self.device.type != "cpu":
-            return "the learner is not on the CPU"
-        pairs = [(flat, each) for each in self.optimizers() if (flat := FlatOptimizer.class_for(each))]
-        if len(pairs) < len(self.optimizers()):
-            return "the optimiser is not plain Adam or RMSprop over all the parameters"
-        convolves = any(parameter.dim() > 2 for parameter in self.policy.parameters())
-        obstacle = "convolutions gain nothing from a replay" if convolves else None
-        self.tracer = Tracer([flat(optimizer) for flat, optimizer in pairs], obstacle)
-        return None
+            self.why_untraced = "the learner is not on the CPU"
+        elif not all(map(flat_class, optimizers)):
+            self.why_untraced = "the optimiser is not plain Adam or RMSprop over all the parameters"
+        elif len(set(trained)) < len(trained):
+            self.why_untraced = "two optimisers share parameters"
+        else:
+            self.tracer = Tracer(self.policy, optimizers, obstacle)
 
     def current_tracer(self) -> Tracer | None:
-        """A callback may have loaded parameters, frozen some or swapped the optimiser since the last call."""
-        if self.tracer and not all(map(FlatOptimizer.stands_for, self.tracer.optimizers, self.optimizers())):
+        """A callback may have changed the policy or an optimiser since the last call."""
+        if self.tracer and not self.tracer.stands_for(self.optimizers()):
             self.start_tracing()
         return self.tracer
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "tracer"]
+        return [*super()._excluded_save_params(), "tracer", "why_untraced", "_recordings_begun"]

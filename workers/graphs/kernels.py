@@ -139,11 +139,6 @@ def _pow(run: Run, out: Array, base: Array, exponent: float) -> None:
         run(np.power, base, _operand(exponent, out), out=out)
 
 
-@kernel("pow.Scalar")
-def _exponential(run: Run, out: Array, base: float, exponent: Array) -> None:
-    run(np.power, _operand(base, out), exponent, out=out)
-
-
 def _zeros_like(like: Array) -> Array:
     """In the same layout, so that NumPy sees one flat loop. All share their memory, which then stays in the cache."""
     is_dense = (

@@ -69,5 +69,6 @@ LARGE_KERNELS = KERNELS | {
     "mm.default": _mm,
     "addmm.default": _addmm,
     "relu.default": _relu,
+    "relu_.default": _relu,
     "threshold_backward.default": _relu_backward,
 }

@@ -1,6 +1,8 @@
 """Recording the operators that a torch function runs, its backward pass included."""
 
 import contextlib
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .kernels import KERNELS
+from .kernels import KERNELS, Kernel
 from .replay import Call, Graph, Ref
+from .snapshot import Snapshot
 
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _TORCH_ONLY = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -103,6 +106,8 @@ def record(
     vary: Callable[[], None],
     outputs: Sequence[torch.Tensor],
     named: Mapping[str, torch.Tensor] = {},
+    network: torch.nn.Module | None = None,
+    kernels: Mapping[str, Kernel] = KERNELS,
 ) -> Graph:
     """Record a function that reads and writes tensors in place, without leaving a trace of having run it.
 
@@ -112,12 +117,12 @@ def record(
     recorder = _Recorder()
     graph = recorder.graph
     try:
-        with recorder.undone(), _unvalidated_distributions(), _UncheckedOneHot(), recorder:
+        with _python_unchanged(network), recorder.undone(), unvalidated_distributions(), _UncheckedOneHot(), recorder:
             function()
         _drop_unused_calls(graph, recorder.effects)
         seen = []
-        for run in (function, graph.bind()):
-            with recorder.undone():
+        for run in (function, graph.bind(kernels=kernels)):
+            with recorder.undone(), unvalidated_distributions():
                 vary()
                 run()
                 seen.append([output.detach().numpy().copy() for output in outputs])
@@ -125,7 +130,9 @@ def record(
         raise
     except Exception as error:
         raise Untraceable(f"{type(error).__name__}: {error}") from error
-    if not all(np.allclose(ours, theirs, rtol=1e-3, atol=1e-5) for theirs, ours in zip(*seen, strict=True)):
+    if not all(
+        np.allclose(ours, theirs, rtol=1e-3, atol=1e-5, equal_nan=True) for theirs, ours in zip(*seen, strict=True)
+    ):
         raise Untraceable("a replay gives another result")
 
     used = {ref.storage for call in graph.calls for ref in call.refs()}
@@ -144,8 +151,24 @@ def _drop_unused_calls(graph: Graph, effects: list[bool]) -> None:
 
 
 @contextlib.contextmanager
-def _unvalidated_distributions() -> Iterator[None]:
-    """torch's checks of a distribution's arguments branch on the data."""
+def _python_unchanged(network: torch.nn.Module | None) -> Iterator[None]:
+    """A replay would not count, assign or draw in Python. Whatever the function does there is undone."""
+    snapshot, generators = Snapshot(network or torch.nn.Module()), (random.getstate(), np.random.get_state())
+    try:
+        yield
+        if not snapshot.holds():
+            raise Untraceable("it assigns to its own attributes")
+        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
+            raise Untraceable("it draws random numbers outside torch")
+    finally:
+        snapshot.restore()
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """torch's checks of a distribution's arguments branch on the data, and refuse what unused rows may give."""
     distribution = torch.distributions.Distribution
     before = distribution._validate_args
     distribution.set_default_validate_args(False)
