@@ -21,6 +21,7 @@ from .config.settings import Settings
 from .display import ProgressDisplay, say
 from .learners.build import build_model, tune_process, why_lock_step
 from .learners.feed import Feed
+from .learners.threads import giving_way
 from .runs.keeper import Keeper
 from .scoring import Score, score
 from .watch import Stopped, Watch
@@ -92,6 +93,7 @@ class Job(BaseCallback):
             gc.freeze()
             stack.callback(gc.unfreeze)
             self._display = stack.enter_context(contextlib.closing(ProgressDisplay(done, total)))
+            stack.enter_context(giving_way())
             stack.enter_context(self.keeper.timing("total"))
             if done < total:
                 self.model.learn(total - done, [self, *self._callbacks], reset_num_timesteps=False)

@@ -134,6 +134,8 @@ def _private() -> Iterator[None]:
         "RAY_enable_metrics_collection": "0",
         "REPORTER_UPDATE_INTERVAL_MS": "86400000",
         "RAY_task_events_report_interval_ms": "0",
+        # Ray would lower the priority of workers and their simulators, and any busy program would then starve them.
+        "RAY_worker_niceness": str(os.nice(0)),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     with (

@@ -30,6 +30,7 @@ def test_the_default_job_learns_on_a_private_ray_and_leaves_nothing_behind():
         assert server.environ()["RAY_AUTH_MODE"] == "token" and len(server.environ()["RAY_AUTH_TOKEN"]) == 64
         workers = [each for each in processes if "GymwireWorker" in each.cmdline()[0]]
         assert len(workers) == 2 and not any("libtorch" in part.path for part in workers[0].memory_maps())
+        assert workers[0].nice() == os.nice(0)
         temporary = Path(server.environ()["HOME"])
         assert temporary.stat().st_mode & 0o077 == 0
 

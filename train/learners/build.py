@@ -1,6 +1,5 @@
 """Choosing the learner class, its device and its threads."""
 
-import os
 from typing import Any
 
 import torch
@@ -14,17 +13,16 @@ from threadpoolctl import threadpool_limits
 
 from ...envs.errors import GymwireError
 from ...workers.batches import by_key, keep_freed_memory
-from ...workers.session import inside_ray_job
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
+from .threads import most_threads
 
 LEARNERS = {PPO: PPOLearner, A2C: A2CLearner, DQN: DQNLearner, SAC: SACLearner, TD3: TD3Learner, DDPG: DDPGLearner}
 
 # In parameters times minibatch size: the work per update from which more threads pay, and from which a GPU does.
 THREADS_PAY = 2e7
 GPU_PAYS = 3e8
-MAX_THREADS = 8
 
 
 def _trains_by_episode(arguments: dict[str, Any]) -> bool:
@@ -80,12 +78,7 @@ def work_per_update(model: BaseAlgorithm) -> float:
 def tune_process(model: BaseAlgorithm) -> int:
     """Suit the process to the model's updates. Returns the number of threads that they use."""
     keep_freed_memory()
-    # The workers are idle during an update, so a large one may have their cores.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # In a submitted job the variable is Ray's, not the user's.
-    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and not inside_ray_job():
-        cores = min(cores, max(int(limit), 1))
-    threads = min(cores, MAX_THREADS) if work_per_update(model) >= THREADS_PAY else 1
+    threads = most_threads() if work_per_update(model) >= THREADS_PAY else 1
     torch.set_num_threads(threads)
     # NumPy gets the small products only, and its idle threads would spin.
     threadpool_limits(1, "blas")
