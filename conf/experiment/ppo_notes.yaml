@@ -6,5 +6,4 @@ defaults:
 algo:
   n_steps: 32
   gamma: 0 # An answer has no effect on what comes next.
-  learning_rate: 1e-3
 steps: 5_000
