@@ -7,6 +7,7 @@ READY := .venv/.installed
 setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
+	@echo 'Installing into .venv. The first time takes a few minutes.'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

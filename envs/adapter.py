@@ -43,6 +43,7 @@ class ConnectedEnv(gymnasium.Env):
         self._encode = self.schema.episode_encoder()
         self._reward = _hook(env, "reward")
         self._terminated = _hook(env, "terminated")
+        self._truncated = _hook(env, "truncated")
         self.has_reward = self._reward is not None
         self._connected = False
         self._seen_quiet = False
@@ -65,7 +66,8 @@ class ConnectedEnv(gymnasium.Env):
         if not (isinstance(reward, float | int | Real) and math.isfinite(reward)):
             raise ProtocolError(f"The reward must be a finite number, not {brief(reward)}.")
         terminated = bool(self._terminated(self.observe)) if self._terminated else _flag(frame, "terminated")
-        return observation, float(reward), terminated, _flag(frame, "truncated"), info
+        truncated = bool(self._truncated(self.observe)) if self._truncated else _flag(frame, "truncated")
+        return observation, float(reward), terminated, truncated, info
 
     def close(self) -> None:
         async def disconnect() -> None:
@@ -144,6 +146,11 @@ class ConnectedEnv(gymnasium.Env):
 def _check_methods(env: Env) -> None:
     if not hasattr(env, "connection"):
         raise GymwireError(f"{type(env).__name__}.__init__ must call super().__init__(connection_info).")
+    if _hook(env, "done") and not _hook(env, "terminated") and type(env).step is Env.step:
+        raise GymwireError(
+            f"{type(env).__name__}.done would never be called. Name it terminated (the episode is over) "
+            "or truncated (it ran out of time)."
+        )
     for owner, names in ((env, ("connect", "reset", "step")), (env.connection, ("connect", "read", "send"))):
         _hook(owner, "close")
         for name in names:

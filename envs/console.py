@@ -5,6 +5,7 @@ import json
 import shlex
 from typing import Any, ClassVar
 
+import numpy as np
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -66,6 +67,7 @@ def play(env: Env, seed: int | None = None) -> None:
         drive(session)
 
 
+@np.printoptions(threshold=100, edgeitems=1)
 def drive(session: ConnectedEnv) -> None:
     """The same, for an env whose episode has begun."""
     print(session.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
@@ -98,7 +100,7 @@ def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
     action_class = actions[tag]
     names = list(action_class.model_fields)
     try:
-        if len(names) == 1 and not rest.startswith(f"{names[0]}="):
+        if len(names) == 1 and not _names_a_field(rest, names[0], action_class.model_fields[names[0]]):
             texts = {names[0]: rest}
         else:
             texts = {name: text for name, _, text in (word.partition("=") for word in shlex.split(rest))}
@@ -110,6 +112,12 @@ def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
         raise GymwireError(explain(error)) from None
     except ValueError as error:
         raise GymwireError(f"Cannot read that line: {error}.") from None
+
+
+def _names_a_field(text: str, name: str, field: FieldInfo) -> bool:
+    """Text may hold an equals sign of its own, and a number cannot."""
+    word, sign, _ = text.partition("=")
+    return bool(sign) and (word == name or field.annotation in (int, float, bool))
 
 
 def _value(text: str, field: FieldInfo) -> Any:

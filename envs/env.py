@@ -16,8 +16,8 @@ M = TypeVar("M", bound=Message)
 class Env:
     """An environment that lives behind a connection.
 
-    Define `reward(self, observe, action)` or `terminated(self, observe)` to compute them here.
-    Otherwise they are read from each frame. Override `reset` and `step` to speak another protocol.
+    Define `reward(self, observe, action)`, `terminated(self, observe)` or `truncated(self, observe)` to compute
+    them here. Otherwise they are read from each frame. Override `reset` and `step` to speak another protocol.
     """
 
     REGISTER_OBSERVES: ClassVar[Sequence[type[Observe]]] = ()

@@ -52,4 +52,9 @@ def suggest(word: object, choices: Iterable[str], otherwise: str | None = None) 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxdict = 8
-brief = _brief.repr
+
+
+def brief(value: object) -> str:
+    """A repr that fits in a message."""
+    text = _brief.repr(value)
+    return text if len(text) <= 240 else f"{text[:160]}..."

@@ -54,7 +54,8 @@ class Watch:
             self.on_fault(fault)
             if time.monotonic() >= self._printed.get(fault.kind, 0):
                 self._printed[fault.kind] = time.monotonic() + QUIET_S
-                say(f"Fault ({fault.kind}) at {fault.where}: {fault.message}", error=True)
+                so_far = f" ({count:,} so far)" if (count := self.by_kind[fault.kind]) > 1 else ""
+                say(f"Fault ({fault.kind}) at {fault.where}: {fault.message}{so_far}", error=True)
 
     def check(self) -> None:
         if self._signal:

@@ -173,7 +173,12 @@ class Replica:
                     f"env.launch has not answered in {failing_s:.0f} s (env.launch_timeout_s): {fault}.{words}"
                 )
         elif failing_s > FIRST_CONTACT_S and (fault.kind == "unreachable" or self._failures >= FIRST_CONTACT_TRIES):
-            raise GymwireError(f"No first frame: {fault}. Check env.connection, and that the other side is running.")
+            advice = "Check env.connection, and that the other side is running."
+            if fault.kind != "unreachable":
+                advice = "The other side takes the connection, and must then answer the request to reset."
+            if self.index:
+                advice += " If it serves one connection at a time, set env.replicas=1."
+            raise GymwireError(f"No first frame: {fault}. {advice}")
 
 
 def _check_shape(expected: np.ndarray, observed: Any) -> None:

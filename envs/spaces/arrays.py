@@ -19,6 +19,7 @@ from .slots import Slot, dial_slot
 
 # SB3's CNN cannot take a smaller image.
 MIN_IMAGE_SIDE = 36
+_IMAGE_FILES = (b"\x89PNG", b"\xff\xd8\xff")
 
 
 def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
@@ -86,7 +87,9 @@ class Array(_ArrayMarker):
     def validate(self, value: Any) -> np.ndarray:
         array = _numbers(value, self.dtype)
         if array.shape not in (self.shape, (math.prod(self.shape),)):
-            raise ValueError(f"expected the shape {self.shape}, not {array.shape}")
+            is_file = array.tobytes().startswith(_IMAGE_FILES)
+            found = "a PNG or JPEG file; send the raw pixels" if is_file else array.shape
+            raise ValueError(f"expected the shape {self.shape}, not {found}")
         if self.dtype.kind == "f":
             # Compared at the declared precision, since a float32's 0.7 is less than Python's.
             array = array.astype(self.dtype, copy=False)

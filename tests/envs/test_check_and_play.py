@@ -4,6 +4,7 @@ import io
 import json
 import socket
 import sys
+import threading
 from pathlib import Path
 from typing import ClassVar
 
@@ -41,6 +42,7 @@ def test_a_sound_env_is_described_and_passes_without_training(capsys):
         "in 20 steps, truncated",
         "Reply times over 60 steps",
         "Unasked frames: none",
+        "A world for each connection: yes",
         "No problems found",
     ):
         assert text in output
@@ -90,6 +92,29 @@ def test_a_flaw_of_a_simulator_is_listed_once(problems, replies, complaint):
             "env.id=peers:OverTcp", f"env.connection.port={port}", f"env.timeout_s={30 if replies else 0.5}"
         )
     assert complaint in problem
+
+
+@pytest.mark.parametrize(
+    ("flaw", "complaint"), [("one world", "share a world"), ("one connection", "one connection at a time")]
+)
+def test_a_simulator_that_cannot_serve_two_replicas_is_listed_unless_there_is_one(problems, flaw, complaint):
+    world, turn = {}, threading.Semaphore(1 if flaw == "one connection" else 99)
+
+    def talk(requests, send):
+        with turn:
+            for request in map(json.loads, requests):
+                world["n"] = world["n"] + request["amount"] + 1 if "amount" in request else 0
+                send(json.dumps(count(world["n"], reward=1)))
+
+    with tcp_server(talk) as port:
+        overrides = (
+            "env.id=peers:OverTcp",
+            f"env.connection.port={port}",
+            "env.max_episode_steps=5",
+            "env.timeout_s=1",
+        )
+        [problem] = problems(*overrides)
+        assert complaint in problem and not problems(*overrides, "env.replicas=1")
 
 
 def test_a_slow_env_that_never_ends_is_listed(problems, monkeypatch):

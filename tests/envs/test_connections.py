@@ -177,6 +177,16 @@ def test_a_refused_handshake_gives_its_status():
         make(OverWebSocket, {"url": f"ws://127.0.0.1:{port}"}).reset()
 
 
+@pytest.mark.parametrize(
+    ("code", "reason", "expected"), [(1011, "", "1011 (its handler failed)"), (4001, "no seat", "4001 (no seat)")]
+)
+def test_a_closed_connection_gives_the_servers_code_and_reason(code, reason, expected):
+    closing = websocket_server(lambda socket, _: (socket.recv(), socket.close(code, reason)))
+    with closing as port, pytest.raises(ConnectionFault) as fault:
+        make(OverWebSocket, {"url": f"ws://127.0.0.1:{port}"}).reset()
+    assert expected in str(fault.value)
+
+
 def test_pings_are_answered_between_steps():
     sockets = []
     server = websocket_server(lambda socket, send: (sockets.append(socket), echo(socket, send)))

@@ -215,6 +215,7 @@ def test_an_image_is_the_same_as_a_list_and_as_base64():
     ("marker", "value", "complaint"),
     [
         (Array((2, 2)), [1, 2, 3], "expected the shape"),
+        (Array((40, 40), "uint8"), "iVBORw0KGgo=", "a PNG or JPEG file; send the raw pixels"),
         (Array(1), [float("nan")], "finite"),
         (Array(1, "float16"), [10**6], "finite"),
         (Array(1, "float16"), base64.b64encode(np.float16("inf").tobytes()).decode(), "finite"),

@@ -68,7 +68,19 @@ def test_an_envs_own_hooks_win_over_the_frame():
         def terminated(self, observe):
             return observe.n > 5
 
-    assert first_step(count(3, reward=-1, terminated=True, done=True), Hooked) == ([3], 31, False, False, {})
+        def truncated(self, observe):
+            return observe.n == 3
+
+    assert first_step(count(3, reward=-1, terminated=True, done=True), Hooked) == ([3], 31, False, True, {})
+
+
+def test_a_done_method_that_nothing_would_call_is_refused():
+    class Hopeful(InProcess):
+        def done(self, observe):
+            return True
+
+    with pytest.raises(GymwireError, match=r"Hopeful\.done would never be called"):
+        first_step(count(), Hopeful)
 
 
 @pytest.mark.parametrize(

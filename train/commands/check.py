@@ -19,6 +19,7 @@ from ..config.preflight import build_callbacks, check_device, check_workers, use
 from ..config.settings import Settings
 from ..display import say
 from .arguments import read_job
+from .isolation import check_isolation
 
 EPISODES = 3
 # An episode is left after this many steps or seconds.
@@ -35,7 +36,7 @@ class Checker:
         # By their first words, so that one cause is not listed once for each episode.
         self.problems: dict[str, str] = {}
         self._replies: list[float] = []
-        self._rewarded = False
+        self._rewarded, self._slowest_reset_s = False, 0.0
         self._spaces: Any = None
 
     def note(self, problem: str) -> None:
@@ -90,12 +91,20 @@ class Checker:
             for fault in worker.news().faults:
                 if not any(fault.message in problem for problem in self.problems.values()):
                     self.note(f"A fault ({fault.kind}): {fault.message}")
+            has_own_simulator = recipe.launch and recipe.launch_per == "replica"
+            if typed and recipe.replicas > 1 and not (self.problems or has_own_simulator):
+                verdict = check_isolation(worker.replicas[0], max([self._slowest_reset_s, *self._replies]))
+                say(f"A world for each connection: {verdict}")
 
     def _play(self, replica: Replica) -> None:
         replica.env.action_space.seed(self.settings.seed)
         endings = set()
+        if self.settings.env.typed_class():
+            say(f"Waiting for the first frame. A reply may take {self.settings.env.deadline_s():g} s (env.timeout_s).")
         for number in range(EPISODES):
+            asked = time.perf_counter()
             replica.begin()
+            self._slowest_reset_s = max(self._slowest_reset_s, time.perf_counter() - asked)
             with self.attempt():
                 endings.add(ending := self._play_episode(replica))
                 say(f"Episode {number + 1}: reward {replica.total_reward:,.4g} in {replica.length:,} steps, {ending}")

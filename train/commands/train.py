@@ -96,6 +96,8 @@ def resume_run(source: str, overrides: list[Override]) -> dict[str, Any]:
 
         check_messages(archives.read(checkpoint), settings.env)
         say(f"Resuming {redact(source)} from {int(checkpoint.stem):,} steps")
+        if int(checkpoint.stem) >= settings.steps:
+            say(f"That completes steps={settings.steps}, so it is only scored again. Raise steps to train on.")
         return _train(config, preflight(settings), build_callbacks(settings), folder, mirror, checkpoint)
 
 
@@ -152,6 +154,8 @@ def _train(
     with contextlib.ExitStack() as stack:
         keeper = stack.enter_context(contextlib.closing(Keeper(config, folder, mirror, resumed)))
         watch = Watch(folder.path)
+        if not config.settings.ray.address:
+            say("Starting the workers")
         # A resumed run must not play the first one's episodes again.
         pool = open_pool(config.settings, watch, stack, entropy=(keeper.first_step,))
         summary, score = Job(config.settings, algorithm, callbacks, pool, watch, keeper).run()

@@ -140,7 +140,9 @@ def _check_names(cls: type, names: Collection[str], prefix: str) -> None:
     known = [name for name in _parameters(cls) if not name.startswith("_")]
     for name in names:
         if name not in known:
-            advice = suggest(name, known).replace("Did you mean ", f"Did you mean {prefix}.")
+            advice = suggest("learning_rate" if name == "lr" else name, known).replace(
+                "Did you mean ", f"Did you mean {prefix}."
+            )
             raise GymwireError(f"{cls.__name__} has no {prefix}.{name}. {advice}")
 
 

@@ -118,8 +118,11 @@ def _keep_the_named_env(config: DictConfig, file: str | None, is_typed: bool, va
 
 def _choice(group: str, value: object) -> str | None:
     if value is not None and str(value).removesuffix(".yaml") not in options(group):
-        hint = f" For a Gymnasium id or a class, write env.id={value}." if group == "env" else ""
-        raise GymwireError(f"There is no {group}={value}. {suggest(str(value).lower(), options(group))}{hint}")
+        may_be_id = group == "env" and not str(value).endswith(".yaml")
+        hint = f" For a Gymnasium id or a class, write env.id={value}." if may_be_id else ""
+        raise GymwireError(
+            f"There is no {group}={value}. {suggest(Path(str(value)).stem.lower(), options(group))}{hint}"
+        )
     return None if value is None else str(value).removesuffix(".yaml")
 
 

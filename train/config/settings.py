@@ -7,10 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import PydanticUndefined
 
 from ...envs.errors import GymwireError, brief, suggest
-from ...envs.recipe import EnvRecipe
+from ...envs.recipe import ENDPOINT_KEYS, EnvRecipe
 from ...workers.hosts import Placement
 
 DEFAULT_ALGORITHM = "stable_baselines3.PPO"
+_CONNECTION_KEYS = [f"env.connection.{key}" for key in ENDPOINT_KEYS]
 
 
 class Section(BaseModel):
@@ -49,7 +50,7 @@ class Settings(Section):
     algo: dict[str, Any] = Field(
         default={"_target_": DEFAULT_ALGORITHM}, description="algo.<name> is any argument of the SB3 algorithm"
     )
-    steps: int = Field(default=100_000, ge=1, description="environment steps to train for")
+    steps: int = Field(default=100_000, ge=1, description="environment steps to train for, in whole rollouts")
     seed: int = Field(default=0, ge=0, lt=2**32, description="seeds the policy, the replicas and their exploration")
     normalize: bool = Field(default=False, description="normalise observations and rewards, as SB3's VecNormalize does")
     device: str = Field(default="auto", description="the learner's device: auto, cpu, cuda or cuda:N")
@@ -104,7 +105,7 @@ def validate(model: type[S], values: dict[str, Any], other_keys: tuple[str, ...]
                 while isinstance(value, dict) and value:
                     name, value = next(iter(value.items()))
                     key += f".{name}"
-                sentence = f"There is no setting {key}. {_nearest_key(key, [*keys, *other_keys])}"
+                sentence = f"There is no setting {key}. {_nearest_key(key, [*keys, *_CONNECTION_KEYS, *other_keys])}"
             elif problem["type"] == "missing":
                 sentence = f"{key} must be set."
             else:

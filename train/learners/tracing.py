@@ -139,7 +139,7 @@ class Traced(BaseAlgorithm):
         trained = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
         self._recordings_begun += 1
         if any(parameter.dim() > 2 for parameter in trained):
-            obstacle = "convolutions gain nothing from a replay"
+            obstacle = "the network has convolutions"
         elif self._recordings_begun > MAX_RECORDINGS:
             obstacle = "a callback keeps changing the policy"
         if self.device.type != "cpu":
