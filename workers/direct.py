@@ -4,17 +4,12 @@ A Ray call takes about 2 ms after a pause, which is most of a short fragment's c
 Ray still starts the worker, watches it and ends it.
 """
 
-import pickle
-import select
 import socket
-import struct
 import tempfile
-from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
-
 from .hosts import POLL_S, Reply, WorkerLost
+from .parcels import Line, Parcel, unwrap, wrap
 from .remote import RayHost
 from .session import short_temp_root
 
@@ -23,7 +18,7 @@ STALL_S = 30
 
 
 class DirectHost(RayHost):
-    _line: Connection | None = None
+    _line: Line | None = None
     _unanswered = False
 
     def ready(self) -> str:
@@ -34,23 +29,19 @@ class DirectHost(RayHost):
             listener.listen()
             if not self._get(self._actor.dial.remote(f"{folder}/line"), STALL_S):
                 raise WorkerLost("it did not call back")
-            accepted, _ = listener.accept()
-        for deadline in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            accepted.setsockopt(socket.SOL_SOCKET, deadline, struct.pack("ll", STALL_S, 0))
-        self._line, self._readable = Connection(accepted.detach()), select.poll()
-        self._readable.register(self._line, select.POLLIN)
+            self._line = Line(listener.accept()[0], STALL_S)
         return where
 
-    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
-        return cloudpickle.dumps(shared)
+    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
+        return wrap(shared, is_plain=method == "collect", apart=True)
 
     def close(self, gently: bool = True) -> None:
         if self._line:
             self._line.close()
         super().close(gently)
 
-    def _deliver(self, method: str, shared: Any, own: bytes) -> None:
-        self._outgoing: bytes | None = pickle.dumps((method, shared, own))
+    def _deliver(self, method: str, shared: Any, own: Parcel) -> None:
+        self._outgoing: tuple[Any, Parcel] | None = (method, own), shared
         self._flush()
 
     def _flush(self) -> None:
@@ -58,19 +49,19 @@ class DirectHost(RayHost):
         if self._line and self._outgoing and not self._unanswered:
             outgoing, self._outgoing, self._unanswered = self._outgoing, None, True
             try:
-                self._line.send_bytes(outgoing)
+                self._line.send(*outgoing)
             except OSError:
                 self._line.close()
 
     def _receive(self) -> Reply | None:
         assert self._line
         try:
-            if not self._line.closed and not self._readable.poll(POLL_S * 1000):
+            if not self._line.wait(POLL_S):
                 return None
-            payload = self._line.recv_bytes()
-        except (OSError, EOFError):
+            _, parcel = self._line.receive()
+        except OSError:
             raise WorkerLost("its process is gone") from None
-        self._unanswered, reply = False, pickle.loads(payload)
+        self._unanswered, reply = False, unwrap(parcel)
         if not self._outgoing:
             return reply
         self._learner.listen(reply.news)

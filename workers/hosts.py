@@ -53,7 +53,7 @@ class Host(Protocol):
         """Wait until the worker has a place, and say where that is."""
         ...
 
-    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
+    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
         """Arguments that go to several workers, in the form that `send` takes."""
 
     def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None: ...
@@ -80,7 +80,7 @@ class LocalHost:
     def ready(self) -> str:
         return "this process"
 
-    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
+    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
         return shared
 
     def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:

@@ -115,7 +115,7 @@ class Pool:
     ) -> list[Any]:
         if not self._hosts:
             raise GymwireError("The workers have been closed.")
-        packed = self._hosts[0].pack(shared, len(own))
+        packed = self._hosts[0].pack(method, shared, len(own))
         for number, arguments in own.items():
             self._hosts[number].send(method, packed, arguments, silence_s)
         results: dict[int, Any] = {}

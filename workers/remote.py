@@ -3,21 +3,19 @@
 import contextlib
 import gc
 import os
-import pickle
 import socket
 import sys
 import threading
 import time
-from multiprocessing.connection import Client
 from typing import Any
 
-import cloudpickle
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from ..envs.errors import GymwireError
 from .batches import keep_freed_memory
 from .hosts import POLL_S, Learner, NoRoom, Placement, Reply, WorkerLost, answer
+from .parcels import Line, Parcel, unwrap, wrap
 from .scheduler import describe_bug
 from .session import Origin, origin
 from .worker import News, Worker
@@ -43,33 +41,37 @@ class GymwireWorker:
     def where(self) -> str:
         return f"{socket.gethostname()} ({ray.util.get_node_ip_address()}, pid {os.getpid()})"
 
-    def call(self, method: str, shared: bytes, own: bytes) -> bytes:
+    def call(self, method: str, shared: Parcel, own: Parcel, apart: bool = False) -> Parcel:
         with self._busy:
             try:
-                result, error = answer(self._worker, method, (*pickle.loads(shared), *pickle.loads(own)))
+                result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
             except Exception as obstacle:
                 result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
             if method == "install":
                 gc.freeze()
         news = self.news()
         try:
-            reply = cloudpickle.dumps(Reply(result, error, news))
+            is_plain = method == "collect" and bool(result) and not result[0].infos
+            reply = wrap(Reply(result, error, news), is_plain, apart)
             if error:
-                pickle.loads(reply)
+                unwrap(reply)
         except Exception as obstacle:
             about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
-            reply = cloudpickle.dumps(Reply(None, GymwireError(f"A worker's {method} ended with {about}"), news))
+            reply = wrap(Reply(None, GymwireError(f"A worker's {method} ended with {about}"), news))
         return reply
 
     def dial(self, path: str) -> bool:
         """Take calls over a Unix socket too."""
 
         def serve() -> None:
-            with line, contextlib.suppress(EOFError, OSError):
+            with contextlib.closing(Line(connected, None)) as line, contextlib.suppress(OSError):
                 while True:
-                    line.send_bytes(self.call(*pickle.loads(line.recv_bytes())))
+                    line.wait(POLL_S)
+                    (method, own), shared = line.receive()
+                    line.send(None, self.call(method, shared, own, apart=True))
 
-        line = Client(path)
+        connected = socket.socket(socket.AF_UNIX)
+        connected.connect(path)
         threading.Thread(target=serve, name="gymwire-calls", daemon=True).start()
         return True
 
@@ -119,12 +121,12 @@ class RayHost:
                 raise NoRoom(_no_room(self._placement))
         return where
 
-    def pack(self, shared: tuple[Any, ...], receivers: int) -> Any:
-        payload = cloudpickle.dumps(shared)
-        return ray.put(payload) if receivers > 1 and len(payload) > INLINE_BYTES else payload
+    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
+        parcel = wrap(shared)
+        return ray.put(parcel) if receivers > 1 and len(parcel[0]) > INLINE_BYTES else parcel
 
     def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
-        self._deliver(method, shared, cloudpickle.dumps(own))
+        self._deliver(method, shared, wrap(own, is_plain=not own))
         self._heard, self._silence_s = time.monotonic(), silence_s
 
     def poll(self) -> Reply | None:
@@ -158,12 +160,12 @@ class RayHost:
                 self._beats, self._heard = news.beats, time.monotonic()
             self._learner.listen(news)
 
-    def _deliver(self, method: str, shared: Any, own: bytes) -> None:
+    def _deliver(self, method: str, shared: Any, own: Parcel) -> None:
         self._reply = self._actor.call.remote(method, shared, own)
 
     def _receive(self) -> Reply | None:
         reply = self._get(self._reply, POLL_S)
-        return reply and pickle.loads(reply)
+        return reply and unwrap(reply)
 
     def _get(self, reference: Any, timeout_s: float) -> Any:
         try:

@@ -144,7 +144,8 @@ class Collector:
                 (fragment.terminated if terminated else fragment.truncated)[step, row] = True
                 # Copied, because an env may reuse its array for the reset.
                 self._last_observations[step, replica.index] = each(np.array, replica.observation)
-                ended = Episode(step, replica.index, replica.total_reward, replica.length, info.get("is_success"))
+                success = None if info.get("is_success") is None else bool(info["is_success"])
+                ended = Episode(step, replica.index, replica.total_reward, replica.length, success)
                 fragment.episodes.append(ended)
                 replica.observation = None
             step += 1

@@ -87,7 +87,7 @@ class Feed:
         for episode in episodes:
             model.ep_info_buffer.append(self._monitor_entry(episode))
             if episode.success is not None:
-                model.ep_success_buffer.append(bool(episode.success))
+                model.ep_success_buffer.append(episode.success)
             self._log_episode(model.num_timesteps + (episode.step - first + 1) * model.n_envs, episode)
         model.num_timesteps += (end - first) * model.n_envs
 
@@ -122,6 +122,10 @@ class Fed(Traced):
     """What the learners add to SB3's classes is left out of `save`, so that plain SB3 can load the file."""
 
     feed: Feed
+
+    @property
+    def may_be_changed(self) -> bool:
+        return not hasattr(self, "feed") or self.feed.has_callbacks
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "feed", "_rows"]

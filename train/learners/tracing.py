@@ -131,6 +131,11 @@ class Traced(BaseAlgorithm):
     why_untraced = "traced=false"
     _recordings_begun = 0
 
+    @property
+    def may_be_changed(self) -> bool:
+        """Whether anybody's code runs between the updates. If not, checking for changes is wasted time."""
+        return True
+
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.policy.optimizer]
 
@@ -153,7 +158,7 @@ class Traced(BaseAlgorithm):
 
     def current_tracer(self) -> Tracer | None:
         """A callback may have changed the policy or an optimiser since the last call."""
-        if self.tracer and not self.tracer.stands_for(self.optimizers()):
+        if self.tracer and self.may_be_changed and not self.tracer.stands_for(self.optimizers()):
             self.start_tracing()
         return self.tracer
 
