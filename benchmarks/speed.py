@@ -1,5 +1,6 @@
 """Steps per second beside SB3, SBX and RLlib. A full run also redraws docs/speed.png."""
 
+import itertools
 import statistics
 from collections import defaultdict
 
@@ -12,14 +13,14 @@ TURNS = 3
 
 
 def measure(name: str, script: str | None) -> dict[str, list[Result]]:
-    """In turns, since a machine's speed drifts. The wire is steady, and RLlib too far behind to need more than one."""
+    """In turns, since a machine's speed drifts. One does for RLlib, far behind, and for peers that wait on the wire."""
     workload, runs = WORKLOADS[name], defaultdict(list)
     with simulator(script) as url:
-        for turn in range(1 if workload.env == WIRE else TURNS):
+        for turn in range(TURNS):
             ours = peer("ray-vec-env", name, url) if name == "vec-env" else gymwire(*overrides_for(workload, url))
             runs["gymwire"].append(ours)
             for key in workload.peers:
-                if key != "rllib" or not turn:
+                if not (turn and (key == "rllib" or workload.env == WIRE)):
                     runs[key].append(peer_at_its_best(key, name, url))
     return runs
 
@@ -47,12 +48,12 @@ if __name__ == "__main__":
         speeds = {key: [result.steps_per_second for result in turns] for key, turns in runs.items()}
         medians = results[name] = {key: statistics.median(turns) for key, turns in speeds.items()}
         fastest = max(WORKLOADS[name].peers, key=medians.get)
-        ratios = [f"{ours / theirs:.2f}" for ours, theirs in zip(speeds["gymwire"], speeds[fastest], strict=False)]
+        ratios = [f"{ours / theirs:.2f}" for ours, theirs in zip(speeds["gymwire"], itertools.cycle(speeds[fastest]))]
         row(
             name,
             *(medians.get(key, "") for key in NAMES),
             f"{medians['gymwire'] / medians[fastest]:.2f}x",
-            ", ".join(ratios) if len(ratios) > 1 else "",
+            ", ".join(ratios),
             f"{WORKLOADS[name].target}x",
             *(runs[key][0].memory_mib for key in ("gymwire", "sb3")),
         )
