@@ -25,7 +25,10 @@ def wrap(value: Any, is_plain: bool = False, apart: bool = False) -> Parcel:
     large: Parcel = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        return not apart or buffer.raw().nbytes < LARGE_BYTES or bool(large.append(buffer.raw()))
+        if apart and (raw := buffer.raw()).nbytes >= LARGE_BYTES:
+            large.append(raw)
+            return False
+        return True
 
     return [(pickle if is_plain else cloudpickle).dumps(value, 5, buffer_callback=stays_inside), *large]
 

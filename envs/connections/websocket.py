@@ -16,7 +16,6 @@ from .base import Inbox, JsonConnection
 # Failures are raised and counted, so picows need not log each one too.
 _SILENT = logging.Logger("gymwire.websocket", logging.CRITICAL)
 _DATA = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.CONTINUATION)
-_INTERNAL_ERROR = 1011
 
 
 class WebSocketConnection(JsonConnection):
@@ -81,7 +80,8 @@ class _Listener(WSListener):
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
         if frame.msg_type == WSMsgType.CLOSE:
             code = int.from_bytes(frame.get_payload_as_bytes()[:2])
-            why = frame.get_close_reason() or ("its handler failed" if code == _INTERNAL_ERROR else "no reason given")
+            has_crashed = code == WSCloseCode.INTERNAL_ERROR.value
+            why = frame.get_close_reason() or ("its handler failed" if has_crashed else "no reason given")
             self._inbox.fail(ConnectionFault(f"the server closed the connection with code {code} ({why})"))
             transport.send_close(WSCloseCode.OK)
             transport.disconnect()

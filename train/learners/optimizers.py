@@ -43,7 +43,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
-        """Set the gradient. Returns a number that depends on all of it, by which a recording is checked."""
+        """Set the gradient. Returns a number to check a recording by: if flat, the norm before clipping."""
 
     @abstractmethod
     def apply(self) -> None: ...

@@ -130,9 +130,7 @@ def record(
         raise
     except Exception as error:
         raise Untraceable(f"{type(error).__name__}: {error}") from error
-    if not all(
-        np.allclose(ours, theirs, rtol=1e-3, atol=1e-5, equal_nan=True) for theirs, ours in zip(*seen, strict=True)
-    ):
+    if not all(np.allclose(ours, theirs, rtol=1e-3, atol=1e-5) for theirs, ours in zip(*seen, strict=True)):
         raise Untraceable("a replay gives another result")
 
     used = {ref.storage for call in graph.calls for ref in call.refs()}
