@@ -191,6 +191,7 @@ class Quirky(BaseFeaturesExtractor):
         self.quirk, self.calls, self.layer = quirk, 0, torch.nn.Linear(3, 3)
         self.dropout = torch.nn.Dropout(0.1 if quirk == "dropout" else 0)
         self.register_buffer("mean", torch.zeros(3))
+        self.history, self.rng = [], np.random.default_rng(0)
 
     def forward(self, x):
         match self.quirk if self.training else None:
@@ -199,6 +200,13 @@ class Quirky(BaseFeaturesExtractor):
                 x = x * min(self.calls / 10, 1)
             case "draws" if random.random() < 0.3:
                 return x
+            case "draws alone":
+                x = x * (1 if self.rng.random() < 0.99 else 0.5)
+            case "appends":
+                self.history.append(len(x))
+                x = x * (1 if len(self.history) < 20 else 0.5)
+            case "reads a weight":
+                x = x * float(np.exp(100 * self.layer.bias.detach().numpy()[0]).clip(0.5, 2))
             case "assigns a buffer":
                 self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
             case "assigns a weight":

@@ -121,7 +121,13 @@ def quirky(quirk=None, **more):
     return {"policy_kwargs": extractor | more}
 
 
-@pytest.mark.parametrize("quirk", ["counts", "draws", "assigns a buffer", "assigns a weight", "skips", "recomputes"])
+@pytest.mark.parametrize(
+    "quirk",
+    [
+        *("counts", "appends", "draws", "draws alone", "skips", "recomputes"),
+        *("assigns a buffer", "assigns a weight", "reads a weight"),
+    ],
+)
 def test_what_a_network_does_in_python_is_not_frozen(quirk):
     stock, ours = twins(PPO, "vector", "discrete", quirky(quirk))
     for progress in (0.9, 0.5):

@@ -41,7 +41,7 @@ class Tracer:
             self._stop_replaying(optimizers, obstacle)
         else:
             self.optimizers = [flat(optimizer) for optimizer in optimizers if (flat := flat_class(optimizer))]
-        self._snapshot = Snapshot(policy)
+            self._snapshot = Snapshot(policy)
 
     def stands_for(self, optimizers: list[torch.optim.Optimizer]) -> bool:
         pairs = zip(self.optimizers, optimizers, strict=True)

@@ -84,11 +84,14 @@ class _Recorder(TorchDispatchMode):
                 memory[:] = self.before[storage]
 
 
-class _UncheckedOneHot(TorchFunctionMode):
-    """torch's `one_hot` reads its input to check the range. The collector checks that instead."""
+class _NoPeeking(TorchFunctionMode):
+    """For the functions that read a tensor without running an operator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
+            raise Untraceable("it looks at its data in Python")
+        # torch's `one_hot` reads its input to check the range. The collector checks that instead.
         if func is torch.nn.functional.one_hot and (count := kwargs.get("num_classes", [*args, -1][1])) > 0:
             return (args[0].unsqueeze(-1) == torch.from_numpy(np.arange(count))).long()
         return func(*args, **kwargs)
@@ -111,13 +114,12 @@ def record(
 ) -> Graph:
     """Record a function that reads and writes tensors in place, without leaving a trace of having run it.
 
-    Python can act where no operator shows it, through `.numpy()` for one. So `vary` then changes the inputs,
-    and a replay must write the same `outputs` as the function does.
+    As a last check, `vary` then changes the inputs, and a replay must write the same `outputs` as the function does.
     """
     recorder = _Recorder()
     graph = recorder.graph
     try:
-        with _python_unchanged(network), recorder.undone(), unvalidated_distributions(), _UncheckedOneHot(), recorder:
+        with _python_unchanged(network), recorder.undone(), unvalidated_distributions(), _NoPeeking(), recorder:
             function()
         _drop_unused_calls(graph, recorder.effects)
         seen = []
@@ -155,7 +157,7 @@ def _python_unchanged(network: torch.nn.Module | None) -> Iterator[None]:
     try:
         yield
         if not snapshot.holds():
-            raise Untraceable("it assigns to its own attributes")
+            raise Untraceable("it assigns to attributes, or changes other Python objects")
         if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
             raise Untraceable("it draws random numbers outside torch")
     finally:

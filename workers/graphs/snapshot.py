@@ -1,34 +1,37 @@
-"""What a network holds in Python, and a recording would therefore freeze."""
+"""What a network can read in Python, and a recording would therefore freeze."""
 
+import gc
 import operator
+import pickle
+from typing import Any
 
 import torch
 
-_OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
+from .reach import Reach
 
 
 class Snapshot:
-    """The objects behind a network's attributes, layers, parameters and buffers. Not the numbers in its tensors."""
+    """The objects within a network's reach. Not the numbers in its tensors, which a replay reads anew."""
 
     def __init__(self, network: torch.nn.Module) -> None:
-        places = [
-            (holder, name)
-            for module in network.modules()
-            for holder in (vars(module), module._modules, module._parameters, module._buffers)
-            for name in holder.keys() - _OF_EVERY_MODULE
-        ]
-        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
-        self._objects = list(map(dict.get, self._holders, self._names))
-        self._tensors = [*network.parameters(), *network.buffers()]
-        self._data = [tensor.data for tensor in self._tensors]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._data))
+        self._reach = reach = Reach(network)
+        self._holders, self._names = [holder for holder, _ in reach.places], [name for _, name in reach.places]
+        self._data = [tensor.data for tensor in reach.tensors]
+        self._objects, self._values = self._look()
 
     def holds(self) -> bool:
-        is_in_place = self._addresses == list(map(torch.Tensor.data_ptr, self._tensors))
-        return is_in_place and all(map(operator.is_, map(dict.get, self._holders, self._names), self._objects))
+        objects, values = self._look()
+        return values == self._values and all(map(operator.is_, objects, self._objects))
 
     def restore(self) -> None:
-        for holder, name, value in zip(self._holders, self._names, self._objects, strict=True):
+        """Undo what was assigned to attributes and globals."""
+        for holder, name, value in zip(self._holders, self._names, self._objects, strict=False):
             holder[name] = value
-        for tensor, data in zip(self._tensors, self._data, strict=True):
+        for tensor, data in zip(self._reach.tensors, self._data, strict=True):
             tensor.data = data
+
+    def _look(self) -> tuple[list[Any], list[Any]]:
+        reach = self._reach
+        objects = [*map(dict.get, self._holders, self._names), *gc.get_referents(*reach.containers)]
+        addresses, contents = map(torch.Tensor.data_ptr, reach.tensors), map(pickle.dumps, reach.by_value)
+        return objects, [len(objects), *map(len, reach.attributes), *addresses, *contents]
