@@ -17,6 +17,12 @@ SECRET_ARGUMENT = re.compile(
     r"(^|[-_])(passw(or)?d|(api|access|secret)[-_]?key|(api|access|auth)[-_]?token|client[-_]?secret)$", re.IGNORECASE
 )
 _SECRET_PARAMETER = re.compile(r"(key|sig|signature|session|pass|pwd|auth|authorization|jwt)$", re.IGNORECASE)
+# In a command: --token X, --password=X or API_KEY=X.
+_NAME = r"(?:[a-z\d]+[-_])*(?:token|secret|passw(?:or)?d|(?:api|access|secret)[-_]?key)"
+_OPTION = re.compile(rf"--?{_NAME}", re.IGNORECASE)
+_ARGUMENT = re.compile(
+    rf"""(?<!\S)(-*{_NAME}=|--?{_NAME}\s+(?!-))(["']?)((?<=")[^"]+|(?<=')[^']+|[^\s"']\S*)""", re.IGNORECASE
+)
 _URL = re.compile(r"\w+://\S+")
 _PASSWORD = re.compile(r"(://(?:\$\{[^}]*\}|[^/@:])*+:)([^/]+)(?=@)")
 # In a storage URL, such as abfs://container@account, a lone name is not a login.
@@ -29,7 +35,7 @@ Hide = Callable[[str, bool], str]
 
 
 def redact(value: Any, hide: Hide = lambda *_: REDACTED, keys: re.Pattern[str] = _SECRET_KEY) -> Any:
-    """A copy without URL logins, query values, or what is under a key that matches `keys`, such as headers.
+    """A copy without URL logins, query values, a command's secret options, or what is under one of the `keys`.
 
     `${...}` interpolations name a secret without holding it, so they stay, as `%index%` and `%port%` do.
     """
@@ -49,14 +55,16 @@ def redact(value: Any, hide: Hide = lambda *_: REDACTED, keys: re.Pattern[str] =
         if isinstance(item, dict):
             return {name: walk(each, str(name), under) for name, each in item.items()}
         if isinstance(item, list):
-            return [walk(each, key, under) for each in item]
+            options = [word if _OPTION.fullmatch(word) else None for word in map(str, item)]
+            return [walk(each, key, under or option) for each, option in zip(item, [None, *options], strict=False)]
         if under and not isinstance(item, bool | None):
             return hidden(str(item), key if under.lower().endswith("headers") else None)
         if not isinstance(item, str):
             return item
         if key == "url" and "://" not in item:
             return in_url(f"ws://{item}").removeprefix("ws://")
-        return _URL.sub(lambda url: in_url(url[0]), item)
+        text = _ARGUMENT.sub(lambda word: word[1] + word[2] + hidden(word[3]), item)
+        return _URL.sub(lambda url: in_url(url[0]), text)
 
     return walk(value, "", None)
 

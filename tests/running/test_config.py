@@ -188,6 +188,10 @@ def test_a_variable_that_is_set_only_on_the_cluster_passes_validation():
         "env.connection.url=ws://${oc.env:T}@h",
         "env.launch=sim --token ${oc.env:T} --level easy",
         "env.connection.command=sim --token ${oc.env:T} --level easy",
+        "env.launch=sim --verbose --token hunter2 --level easy",
+        "env.launch=env SIM_API_KEY=hunter2 sim --level=easy",
+        "env.connection.command=sim --db-password='hunter2' --no-token --level easy",
+        "env.connection.command=[sim,--password,hunter2,--level,easy]",
         "env.kwargs.login=${oc.env:T}",
         "env.connection.url=ws://hunter2@h",
         "env.connection.url=h:80/x?token=hunter2",
@@ -216,6 +220,7 @@ def test_ordinary_values_are_hidden_only_where_they_might_be_secrets(monkeypatch
         "env.kwargs.other=${oc.env:U}",
         "env.kwargs.secret_number=1234",
         "env.kwargs.pad_token=blank",
+        "env.kwargs.options=--token-file blank --max-tokens 1234",
     ]
     stored = read_arguments(overrides).configs()[0].stored()
     for text in ("?game=<redacted>&player=%index%&<redacted>", "Game: <redacted>", "simulator cartpole", "1234"):
