@@ -17,6 +17,8 @@ VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (36, 40, 3), np.uint
 OBSERVED = {
     "vector": VECTOR,
     "index": spaces.Discrete(5),
+    "counts": spaces.Box(0, 200, (3,), np.uint8),
+    "tallies": spaces.Dict({"counts": spaces.Box(0, 200, (3,), np.int32), "gear": spaces.Discrete(3)}),
     "image": IMAGE,
     "dict": spaces.Dict({"camera": IMAGE, "state": VECTOR, "gear": spaces.Discrete(3)}),
     "parts": spaces.Dict({"state": VECTOR, "gears": spaces.MultiDiscrete([3, 2])}),

@@ -13,7 +13,7 @@ from toys import Dice, Spy, spy
 from gymwire.envs import make
 from gymwire.envs.examples.cartpole import CartPole
 from gymwire.train import load_policy
-from gymwire.workers.batches import each
+from gymwire.workers.batches import by_key, each, take
 
 REPLICAS = 3
 
@@ -221,6 +221,14 @@ def test_normalisation_merges_all_workers_and_scales_rewards_as_stock_does():
     saved = load_policy("run").model.get_vec_normalize_env()
     for name in ("obs_rms", "ret_rms"):
         assert_same(vars(getattr(saved, name)), vars(getattr(stock, name)))
+
+
+@pytest.mark.parametrize("observed", ["counts", "tallies"])
+def test_normalised_integers_keep_their_fractions(observed):
+    ours, _ = train_on_dice("ppo", observed, "discrete", {"n_steps": 16, "batch_size": 48}, "normalize=true")
+    stored, seen = take(ours.rollouts[-1].observations, -1), ours.steps[-2]["new_obs"]
+    assert_same(each(np.ravel, stored), each(np.ravel, seen))
+    assert all(part.min() < 0 and (part % 1).any() for key, part in by_key(stored).items() if key != "gear")
 
 
 def test_a_callback_stops_training_at_its_step():

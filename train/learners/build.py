@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
@@ -53,9 +54,7 @@ def build_model(
     if _trains_by_episode(arguments) and env.num_envs > 1:
         raise GymwireError("algo.train_freq can count episodes only with env.replicas=1. Give a number of steps.")
     if normalize:
-        # Pixels are scaled by the policy, and choices have no scale.
-        parts = by_key(env.observation_space)
-        keys = [key for key, part in parts.items() if isinstance(part, spaces.Box) and not is_image_space(part)]
+        keys = [key for key, part in by_key(env.observation_space).items() if _is_normalised(part)]
         env = VecNormalize(env, norm_obs=bool(keys), norm_obs_keys=keys if any(keys) else None)
     cls = algorithm.cls if why_lock_step(algorithm, arguments) else LEARNERS[algorithm.cls]
     # Seeded weights must not depend on how many threads were in use before.
@@ -65,7 +64,19 @@ def build_model(
         model = algorithm.construct(cls, env=env, seed=seed, device="cuda", **arguments)
     if isinstance(env, VecNormalize):
         env.gamma = model.gamma
+        if buffer := getattr(model, "rollout_buffer", None):
+            # SB3 would cut the normalised values of an integer Box to integers.
+            parts: dict[str, spaces.Space] = {
+                key: spaces.Box(-np.inf, np.inf, part.shape) if _is_normalised(part) else part
+                for key, part in by_key(buffer.observation_space).items()
+            }
+            buffer.observation_space = parts.get("") or spaces.Dict(parts)
     return model
+
+
+def _is_normalised(space: spaces.Space) -> bool:
+    """Pixels are scaled by the policy, and choices have no scale."""
+    return isinstance(space, spaces.Box) and not is_image_space(space)
 
 
 def work_per_update(model: BaseAlgorithm) -> float:
