@@ -166,6 +166,24 @@ def test_a_convolutional_update_matches_stock(stock_class, played):
     assert "convolutions" in ours.tracer.obstacle
 
 
+def test_a_change_of_the_weights_layout_changes_no_update():
+    stock, ours = twins(PPO, "dict", "discrete", {"learning_rate": 1e-4})
+    for progress in (0.9, 0.5):
+        update_and_compare(stock, ours, progress)
+        for model in (stock, ours):
+            model.policy.to(memory_format=torch.channels_last)
+
+
+def test_a_parameter_that_was_frozen_for_a_while_keeps_its_own_step_count():
+    stock, ours = twins(PPO, "vector", "box", {})
+    for progress, trains in ((0.9, True), (0.7, False), (0.5, True)):
+        for model in (stock, ours):
+            model.policy.log_std.requires_grad_(trains)
+        # As a resumed run does.
+        ours.start_tracing()
+        update_and_compare(stock, ours, progress)
+
+
 def test_changes_that_a_callback_makes_between_updates_are_followed():
     stock, ours = twins(PPO, "vector", "box", {})
     update_and_compare(stock, ours, 0.9)

@@ -64,12 +64,18 @@ class PlainOptimizer(Optimizer):
         return loss
 
     def apply(self) -> None:
+        # The fused step pairs values by their place in memory.
+        fuses = all(map(self._is_in_one_layout, self._parameters))
         # Only for the step, so that checkpoints stay as SB3 writes them.
-        self.optimizer.param_groups[0], group = self._group | {"fused": True}, self._group
+        self.optimizer.param_groups[0], group = self._group | {"fused": fuses}, self._group
         try:
             self.optimizer.step()
         finally:
             self.optimizer.param_groups[0] = group
+
+    def _is_in_one_layout(self, parameter: torch.Tensor) -> bool:
+        tensors = (parameter.grad, *self.optimizer.state.get(parameter, {}).values())
+        return all(each.stride() in ((), parameter.stride()) for each in tensors if each is not None)
 
 
 class FlatOptimizer(Optimizer):

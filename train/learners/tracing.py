@@ -145,6 +145,8 @@ class Traced(BaseAlgorithm):
         self._recordings_begun += 1
         if any(parameter.dim() > 2 for parameter in trained):
             obstacle = "the network has convolutions"
+        elif any(len({float(state["step"]) for state in each.state.values() if state}) > 1 for each in optimizers):
+            obstacle = "some parameters have missed updates"
         elif self._recordings_begun > MAX_RECORDINGS:
             obstacle = "a callback keeps changing the policy"
         if self.device.type != "cpu":
