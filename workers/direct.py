@@ -4,6 +4,7 @@ A Ray call takes about 2 ms after a pause, which is most of a short fragment's c
 Ray still starts the worker, watches it and ends it.
 """
 
+import contextlib
 import socket
 import tempfile
 from typing import Any
@@ -48,10 +49,9 @@ class DirectHost(RayHost):
         """A call waits until the one before it, which the pool may have given up on, has been answered."""
         if self._line and self._outgoing and not self._unanswered:
             outgoing, self._outgoing, self._unanswered = self._outgoing, None, True
-            try:
+            # The next `_receive` reports the loss.
+            with contextlib.suppress(OSError):
                 self._line.send(*outgoing)
-            except OSError:
-                self._line.close()
 
     def _receive(self) -> Reply | None:
         assert self._line

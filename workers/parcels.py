@@ -1,11 +1,13 @@
 """Values on their way between the learner and a worker, and the Unix socket that carries them on one machine."""
 
+import contextlib
 import os
 import pickle
 import select
 import socket
 import struct
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -50,8 +52,9 @@ class Line:
 
     def send(self, label: Any, parcel: Parcel) -> None:
         head = pickle.dumps((label, parcel[0], [len(array) for array in parcel[1:]]))
-        for part in (_SIZE.pack(len(head)) + head, *parcel[1:]):
-            self._socket.sendall(part)
+        with self._whole_or_closed():
+            for part in (_SIZE.pack(len(head)) + head, *parcel[1:]):
+                self._socket.sendall(part)
 
     def wait(self, timeout_s: float) -> bool:
         """Whether a message has begun to come, or the line has ended, which `receive` then reports."""
@@ -63,11 +66,21 @@ class Line:
         return is_ready
 
     def receive(self) -> tuple[Any, Parcel]:
-        label, pickled, sizes = pickle.loads(self._read(*_SIZE.unpack(self._read(_SIZE.size))))
-        return label, [pickled, *map(self._read, sizes)]
+        with self._whole_or_closed():
+            label, pickled, sizes = pickle.loads(self._read(*_SIZE.unpack(self._read(_SIZE.size))))
+            return label, [pickled, *map(self._read, sizes)]
 
     def close(self) -> None:
         self._socket.close()
+
+    @contextlib.contextmanager
+    def _whole_or_closed(self) -> Iterator[None]:
+        """After half a message, as Ctrl-C may leave it, nobody can tell where the next one starts."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def _read(self, size: int) -> memoryview:
         whole = rest = np.empty(size, np.uint8).data

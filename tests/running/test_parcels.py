@@ -1,7 +1,9 @@
 """What crosses between the learner and a worker arrives whole, and as the receiver's own."""
 
 import contextlib
+import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,4 +48,18 @@ def test_a_message_that_stalls_or_breaks_off_is_an_error(ends):
         if ends:
             raw.close()
         with pytest.raises(ConnectionError if ends else TimeoutError):
+            near.receive()
+
+
+def test_a_line_that_is_interrupted_in_mid_message_is_not_read_again(request):
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    with two_ends() as (near, _, raw):
+        raw.sendall(b"\x10\0\0")
+        interrupt = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+        with pytest.raises(KeyboardInterrupt):
+            interrupt.start()
+            near.receive()
+        assert near.wait(0)
+        with pytest.raises(OSError, match="Bad file descriptor"):
             near.receive()
