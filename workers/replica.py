@@ -74,7 +74,7 @@ class Replica:
         self._seed = None
         self.total_reward, self.length = 0.0, 0
         if self.simulator:
-            self.simulator.has_answered = True
+            self.simulator.has_answered, self.simulator.silent_since = True, None
         if not self._shapes_checked:
             each(_check_shape, allocate(self.env.observation_space), self.observation)
             self._shapes_checked = True
@@ -140,9 +140,8 @@ class Replica:
                 wait(asyncio.sleep(LONGEST_PAUSE_S))
             if simulator.exit_code() is not None:
                 simulator.restart()
-        elif simulator and self._has_worked:
-            # Another replica may have restarted it meanwhile.
-            silent_s = time.monotonic() - max(self._failing_since, simulator.started_at)
+        elif simulator and simulator.silent_since and self._has_worked:
+            silent_s = time.monotonic() - simulator.silent_since
             if silent_s > self.plan.recipe.launch_timeout_s:
                 self._report(Fault("simulator", f"replica {self.index}", f"the simulator hung for {silent_s:.0f} s"))
                 simulator.restart()
@@ -152,6 +151,8 @@ class Replica:
         if self._has_worked and not self._failures:
             self._failing_since = now
         self._failures += 1
+        if simulator:
+            simulator.silent_since = simulator.silent_since or now
         if not recipe.typed_class():
             # Nothing says that a plain env can reconnect, so it is built again.
             self.close()

@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import tempfile
-import time
 from typing import Any
 
 from ..envs.children import Child, split_command
@@ -30,7 +29,9 @@ class Simulator:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port: int = probe.getsockname()[1]
-        self.has_answered, self.started_at = False, time.monotonic()
+        self.has_answered = False
+        # When a replica first failed to reach it, if none has got an answer since.
+        self.silent_since: float | None = None
         command = fill(self._command, self._index, self.port)
         self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
 
@@ -50,6 +51,9 @@ class Simulator:
 
     def take_output(self) -> str:
         """The whole lines written since the last call, so that a secret is never split between two."""
+        if self._size() < self._taken:
+            # A shell's `> /dev/stderr` empties the file.
+            self._taken = self._freed = 0
         data = self._read_from(self._taken)
         if self.exit_code() is None:
             data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
@@ -69,7 +73,10 @@ class Simulator:
                 taken.madvise(mmap.MADV_REMOVE)
             self._freed += size
 
+    def _size(self) -> int:
+        return os.fstat(self._output.fileno()).st_size
+
     def _read_from(self, start: int) -> bytes:
-        size = os.fstat(self._output.fileno()).st_size
-        start = max(size + start, 0) if start < 0 else start
+        size = self._size()
+        start = max(size + start, 0) if start < 0 else min(start, size)
         return os.pread(self._output.fileno(), size - start, start)

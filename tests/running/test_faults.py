@@ -1,8 +1,11 @@
 """Faults cost a replica its episode and never put a wrong row in a buffer. Bugs stop the run."""
 
+import contextlib
 import os
 import signal
 import socket
+import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,9 +13,11 @@ import pytest
 from support import SHARED, rows_of, summary_of, train, wait_until
 from toys import Dice, Spy, spy
 
-from gymwire.envs import GymwireError
-from gymwire.envs.examples.ledger import wrong_rows
+from gymwire.envs import ConnectionFault, GymwireError
+from gymwire.envs.examples.ledger import Ledger, wrong_rows
+from gymwire.envs.recipe import recipe_for
 from gymwire.train import load_policy
+from gymwire.workers.replica import Plan, Replica
 from gymwire.workers.simulators import Simulator
 
 LEDGER = ("env=ledger", "env.launch=null", "eval.episodes=0")
@@ -157,6 +162,31 @@ def test_a_launched_simulator_that_dies_or_hangs_is_restarted(name, tmp_path):
     assert summary["faults"]["simulator"] == 1
     check_rollout_buffers(Spy.last)
     assert (tmp_path / "run/simulators/worker-0.log").read_text().count("ready") == 2
+
+
+def test_a_simulator_that_has_answered_since_its_last_fault_is_not_taken_for_hung():
+    launched, faults = Simulator("python -m gymwire.envs.examples.simulator ledger --port %port%", 0, "healthy"), []
+    recipe = recipe_for(Ledger, connection={"url": "ws://127.0.0.1:%port%"})
+    replica = Replica(Plan(recipe, (0,)), 0, launched, faults.append)
+    with contextlib.ExitStack() as stack:
+        stack.callback(launched.stop)
+        stack.callback(replica.close)
+        replica.begin()
+        replica._failed(ConnectionFault("a blip"))
+        replica.begin()
+        recipe.launch_timeout_s = 0.2
+        time.sleep(0.3)
+        replica.begin()
+    assert len(faults) == 1
+
+
+def test_a_simulator_may_reopen_its_output():
+    script = "echo a long first line; until [ -e go ]; do sleep 0.01; done; echo short > /dev/stderr"
+    careless = Simulator(["sh", "-c", script], 0, "careless")
+    assert wait_until(careless.take_output) == "a long first line\n"
+    Path("go").touch()
+    assert wait_until(careless.take_output) == "short\n"
+    careless.stop()
 
 
 def test_a_simulators_output_takes_no_room_once_it_is_handed_over():
