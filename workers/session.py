@@ -135,7 +135,7 @@ def _private() -> Iterator[None]:
         "REPORTER_UPDATE_INTERVAL_MS": "86400000",
         "RAY_task_events_report_interval_ms": "0",
         # Ray would lower the priority of workers and their simulators, and any busy program would then starve them.
-        "RAY_worker_niceness": str(os.nice(0)),
+        "RAY_worker_niceness": "0",
         "PYTHONUSERBASE": site.getuserbase(),
     }
     with (
