@@ -16,6 +16,7 @@ from .connections.base import JsonConnection
 from .connections.lines import ProcessConnection
 from .env import Env
 from .errors import FAULTS, ConnectionFault, GymwireError, ProtocolError, as_fault, brief
+from .imports import names_in
 from .loop import wait
 from .messages import Action, Frame, Observe
 from .spaces.schema import schema_of
@@ -143,10 +144,15 @@ class ConnectedEnv(gymnasium.Env):
                 self.env.close()
 
 
+def _calls(env: Env, name: str) -> bool:
+    methods = inspect.getmembers(type(env), inspect.isfunction)
+    return any(name in names_in(inspect.unwrap(method).__code__) for _, method in methods)
+
+
 def _check_methods(env: Env) -> None:
     if not hasattr(env, "connection"):
         raise GymwireError(f"{type(env).__name__}.__init__ must call super().__init__(connection_info).")
-    if _hook(env, "done") and not _hook(env, "terminated") and type(env).step is Env.step:
+    if _hook(env, "done") and not (_hook(env, "terminated") or _calls(env, "done")) and type(env).step is Env.step:
         raise GymwireError(
             f"{type(env).__name__}.done would never be called. Name it terminated (the episode is over) "
             "or truncated (it ran out of time)."

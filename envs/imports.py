@@ -1,4 +1,4 @@
-"""Finding the classes that a config names."""
+"""Finding what a config, or a user's code, names."""
 
 import hashlib
 import importlib
@@ -6,8 +6,9 @@ import importlib.util
 import inspect
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from .errors import GymwireError, suggest
@@ -49,6 +50,14 @@ def load_module(source: str) -> ModuleType:
             if not f"{source}.".startswith(f"{error.name}."):
                 raise
             raise NotFound(f"There is no module {source!r} in {os.getcwd()} or among the installed ones.") from None
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that a function's code names."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from names_in(inner)
 
 
 def _load_file(file: Path, as_written: str) -> ModuleType:

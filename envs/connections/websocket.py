@@ -82,7 +82,8 @@ class _Listener(WSListener):
             code = int.from_bytes(frame.get_payload_as_bytes()[:2])
             has_crashed = code == WSCloseCode.INTERNAL_ERROR.value
             why = frame.get_close_reason() or ("its handler failed" if has_crashed else "no reason given")
-            self._inbox.fail(ConnectionFault(f"the server closed the connection with code {code} ({why})"))
+            how = f" with code {code}" if code else ""
+            self._inbox.fail(ConnectionFault(f"the server closed the connection{how} ({why})"))
             transport.send_close(WSCloseCode.OK)
             transport.disconnect()
         elif frame.msg_type in _DATA:

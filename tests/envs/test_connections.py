@@ -178,7 +178,8 @@ def test_a_refused_handshake_gives_its_status():
 
 
 @pytest.mark.parametrize(
-    ("code", "reason", "expected"), [(1011, "", "1011 (its handler failed)"), (4001, "no seat", "4001 (no seat)")]
+    ("code", "reason", "expected"),
+    [(1011, "", "1011 (its handler failed)"), (4001, "no seat", "4001 (no seat)"), (None, "", "connection (no reason")],
 )
 def test_a_closed_connection_gives_the_servers_code_and_reason(code, reason, expected):
     closing = websocket_server(lambda socket, _: (socket.recv(), socket.close(code, reason)))

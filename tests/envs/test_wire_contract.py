@@ -82,6 +82,12 @@ def test_a_done_method_that_nothing_would_call_is_refused():
     with pytest.raises(GymwireError, match=r"Hopeful\.done would never be called"):
         first_step(count(), Hopeful)
 
+    class Careful(Hopeful):
+        def reward(self, observe, action):
+            return sum(self.done(each) for each in [observe])
+
+    assert first_step(count(), Careful)[1] == 1
+
 
 @pytest.mark.parametrize(
     ("frame", "complaint"),

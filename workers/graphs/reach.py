@@ -4,13 +4,15 @@ import gc
 import random
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.distributions import Distribution
+
+from ...envs.imports import names_in
 
 # Their objects keep books and caches, but hold nothing for a user's network to compute with.
 _FRAMEWORKS = {"torch", "stable_baselines3", "gymnasium", "gymwire", "logging", "_abc"}
@@ -62,7 +64,7 @@ class Reach:
         elif kind is FunctionType:
             if self._is_users(item.__globals__.get("__name__")):
                 self._namespaces[id(item.__globals__)] = item.__globals__
-                self._names.update(_names_in(item.__code__))
+                self._names.update(names_in(item.__code__))
             # A library's decorator holds the user's function in its closure.
             return item.__closure__, item.__defaults__, item.__kwdefaults__
         elif _package(kind.__module__) in _FRAMEWORKS or issubclass(kind, Distribution):
@@ -82,10 +84,3 @@ class Reach:
 
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
