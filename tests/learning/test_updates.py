@@ -157,17 +157,26 @@ def test_what_a_callback_assigns_to_is_followed_and_recorded_only_so_often():
         assert bool(ours.tracer.obstacle) == (count > MAX_RECORDINGS)
 
 
+def convolutional_twins(stock_class, played):
+    """Without ReLUs: among this many, rounding tips one over on some CPUs, and the gradients part."""
+    models = twins(stock_class, "dict", played, {"learning_rate": 1e-4})
+    for layer in (layer for model in models for layer in model.policy.modules()):
+        if type(layer) is torch.nn.ReLU:
+            layer.forward = torch.tanh
+    return models
+
+
 @pytest.mark.parametrize(
     ("stock_class", "played"), [(PPO, "discrete"), (A2C, "box"), (DQN, "discrete"), (SAC, "box"), (TD3, "box")]
 )
 def test_a_convolutional_update_matches_stock(stock_class, played):
-    stock, ours = twins(stock_class, "dict", played, {"learning_rate": 1e-4 if stock_class is PPO else 1e-5})
+    stock, ours = convolutional_twins(stock_class, played)
     update_and_compare(stock, ours, 0.5)
     assert "convolutions" in ours.tracer.obstacle
 
 
 def test_a_change_of_the_weights_layout_changes_no_update():
-    stock, ours = twins(PPO, "dict", "discrete", {"learning_rate": 1e-4})
+    stock, ours = convolutional_twins(PPO, "discrete")
     for progress in (0.9, 0.5):
         update_and_compare(stock, ours, progress)
         for model in (stock, ours):
