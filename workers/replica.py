@@ -55,6 +55,8 @@ class Replica:
         self._built_for: tuple[int | None] | None = None
         self._has_worked, self._shapes_checked = plan.proven, False
         self._failures, self._failing_since = 0, 0.0
+        # Set while a replica that has reset after a fault waits to be asked for its next step.
+        self._idle_since: float | None = None
         self._reseed()
 
     def build(self) -> None:
@@ -68,19 +70,24 @@ class Replica:
             chosen = self._seed if seed is None else seed
             self.observation, self.reset_info = self.env.reset(seed=chosen, **({"options": options} if options else {}))
 
+        if self._idle_since:
+            self._skip_idle_time(self._idle_since)
         self._persist(reset)
         if not self._has_worked:
             self._has_worked, self._failures = True, 0
+        self._idle_since = time.monotonic() if self._failures else None
         self._seed = None
         self.total_reward, self.length = 0.0, 0
         if self.simulator:
-            self.simulator.has_answered, self.simulator.silent_since = True, None
+            self.simulator.has_answered = True
         if not self._shapes_checked:
             each(_check_shape, allocate(self.env.observation_space), self.observation)
             self._shapes_checked = True
 
     def step(self, action: Any) -> tuple[Any, bool, bool, dict[str, Any]]:
         """The reward, the two endings and the info. After a `ConnectionFault` there is no episode."""
+        if self._idle_since:
+            self._skip_idle_time(self._idle_since)
         try:
             self.observation, reward, terminated, truncated, info = self.env.step(action)
         except ConnectionFault as fault:
@@ -109,6 +116,11 @@ class Replica:
             np.random.SeedSequence(seed, spawn_key=(self.index, self.incarnation, *others))
         )
         self._seed: int | None = int(self.rng.integers(2**31))
+
+    def _skip_idle_time(self, since: float) -> None:
+        """A long update is no sign of the outside's failing."""
+        self._failing_since += time.monotonic() - since
+        self._idle_since = None
 
     def _persist(self, attempt: Callable[[], None]) -> None:
         while True:
@@ -140,8 +152,9 @@ class Replica:
                 wait(asyncio.sleep(LONGEST_PAUSE_S))
             if simulator.exit_code() is not None:
                 simulator.restart()
-        elif simulator and simulator.silent_since and self._has_worked:
-            silent_s = time.monotonic() - simulator.silent_since
+        elif simulator and self._has_worked:
+            # Another replica may have restarted it meanwhile.
+            silent_s = time.monotonic() - max(self._failing_since, simulator.started_at)
             if silent_s > self.plan.recipe.launch_timeout_s:
                 self._report(Fault("simulator", f"replica {self.index}", f"the simulator hung for {silent_s:.0f} s"))
                 simulator.restart()
@@ -151,8 +164,6 @@ class Replica:
         if self._has_worked and not self._failures:
             self._failing_since = now
         self._failures += 1
-        if simulator:
-            simulator.silent_since = simulator.silent_since or now
         if not recipe.typed_class():
             # Nothing says that a plain env can reconnect, so it is built again.
             self.close()

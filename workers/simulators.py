@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 from ..envs.children import Child, split_command
@@ -29,9 +30,7 @@ class Simulator:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port: int = probe.getsockname()[1]
-        self.has_answered = False
-        # When a replica first failed to reach it, if none has got an answer since.
-        self.silent_since: float | None = None
+        self.has_answered, self.started_at = False, time.monotonic()
         command = fill(self._command, self._index, self.port)
         self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
 

@@ -180,6 +180,27 @@ def test_a_simulator_that_has_answered_since_its_last_fault_is_not_taken_for_hun
     assert len(faults) == 1
 
 
+@pytest.mark.slow
+def test_a_simulator_that_resets_but_no_longer_steps_is_restarted():
+    Path("sim.py").write_text(
+        """
+import pathlib, sys
+first = not pathlib.Path("started").exists()
+pathlib.Path("started").touch()
+from gymwire.envs.examples import simulator
+answer = simulator.Session.on_ws_frame
+if first:
+    simulator.Session.on_ws_frame = lambda self, line, frame: (
+        b"env.reset" in frame.get_payload_as_bytes() and answer(self, line, frame)
+    )
+options = dict(task="ledger", port=int(sys.argv[1]), latency_ms=0, drop=0, garble=0, stall=0, stall_s=0)
+simulator.uvloop.run(simulator.serve(simulator.argparse.Namespace(**options)))
+"""
+    )
+    limits = ("env.timeout_s=1", "env.launch_timeout_s=8", "env.patience_s=60", "algo.n_steps=8", "steps=64")
+    assert train("env=ledger", "env.launch=python sim.py %port%", *limits)["faults"]["simulator"] == 1
+
+
 def test_a_simulator_may_reopen_its_output():
     script = "echo a long first line; until [ -e go ]; do sleep 0.01; done; echo short > /dev/stderr"
     careless = Simulator(["sh", "-c", script], 0, "careless")
