@@ -1,5 +1,6 @@
 """Finding and hiding the secrets in connection settings."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,13 +18,16 @@ SECRET_ARGUMENT = re.compile(
     r"(^|[-_])(passw(or)?d|(api|access|secret)[-_]?key|(api|access|auth)[-_]?token|client[-_]?secret)$", re.IGNORECASE
 )
 _SECRET_PARAMETER = re.compile(r"(key|sig|signature|session|pass|pwd|auth|authorization|jwt)$", re.IGNORECASE)
-# In a command: --token X, --password=X or API_KEY=X.
-_NAME = r"(?:[a-z\d]+[-_])*(?:token|secret|passw(?:or)?d|(?:api|access|secret)[-_]?key)"
-_OPTION = re.compile(rf"--?{_NAME}", re.IGNORECASE)
+# In a command: --token X, --password=X or API_KEY=X, but not --no-token, nor a value that is a switch or a variable.
+_NAME = r"(?!-*no-)[\w.-]*(?:token|secret|passw(?:or)?d|(?:api|access|secret)[-_]?key)"
+_NO_VALUE = r"(?!(?:true|false|\$\w+)(?![^\s\"']))"
+_OPTION = re.compile(rf"(?=-){_NAME}", re.IGNORECASE)
 _ARGUMENT = re.compile(
-    rf"""(?<!\S)(-*{_NAME}=|--?{_NAME}\s+(?!-))(["']?)((?<=")[^"]+|(?<=')[^']+|[^\s"']\S*)""", re.IGNORECASE
+    rf"""(?<![\w.?&/-])({_NAME}=|(?=-){_NAME}\s+(?!-))(["']?){_NO_VALUE}"""
+    r"""((?<=")[^"]+|(?<=')[^']+|[^\s"']*[^\s"';])""",
+    re.IGNORECASE,
 )
-_URL = re.compile(r"\w+://\S+")
+_URL = re.compile(r"\b\w+://\S+")
 _PASSWORD = re.compile(r"(://(?:\$\{[^}]*\}|[^/@:])*+:)([^/]+)(?=@)")
 # In a storage URL, such as abfs://container@account, a lone name is not a login.
 _LONE_LOGIN = re.compile(r"^((?:wss?|https?|tcp)://)([^/@:?]+)(?=:?@)")
@@ -50,21 +54,28 @@ def redact(value: Any, hide: Hide = lambda *_: REDACTED, keys: re.Pattern[str] =
             url = login.sub(lambda part: part[1] + hidden(part[2]), url)
         return _QUERY_ITEM.sub(lambda item: item[1] + hidden(item[3], item[2] or ""), url)
 
+    def in_words(before: Any, word: Any) -> Any:
+        """In a list, an option's value is a whole word, spaces and all."""
+        name, sign, rest = str(word).partition("=")
+        if sign and _OPTION.fullmatch(name):
+            return f"{name}={hidden(rest)}"
+        is_value = _OPTION.fullmatch(str(before)) and re.match(f"(?!-){_NO_VALUE}", str(word), re.IGNORECASE)
+        return hidden(str(word)) if is_value else word
+
     def walk(item: Any, key: str, under: str | None) -> Any:
         under = under or (key if keys.search(key) else None)
         if isinstance(item, dict):
             return {name: walk(each, str(name), under) for name, each in item.items()}
         if isinstance(item, list):
-            options = [word if _OPTION.fullmatch(word) else None for word in map(str, item)]
-            return [walk(each, key, under or option) for each, option in zip(item, [None, *options], strict=False)]
+            return [walk(in_words(*pair), key, under) for pair in itertools.pairwise(["", *item])]
         if under and not isinstance(item, bool | None):
             return hidden(str(item), key if under.lower().endswith("headers") else None)
         if not isinstance(item, str):
             return item
         if key == "url" and "://" not in item:
             return in_url(f"ws://{item}").removeprefix("ws://")
-        text = _ARGUMENT.sub(lambda word: word[1] + word[2] + hidden(word[3]), item)
-        return _URL.sub(lambda url: in_url(url[0]), text)
+        text = _URL.sub(lambda url: in_url(url[0]), item)
+        return _ARGUMENT.sub(lambda word: word[1] + word[2] + hidden(word[3]), text)
 
     return walk(value, "", None)
 

@@ -192,6 +192,9 @@ def test_a_variable_that_is_set_only_on_the_cluster_passes_validation():
         "env.launch=env SIM_API_KEY=hunter2 sim --level=easy",
         "env.connection.command=sim --db-password='hunter2' --no-token --level easy",
         "env.connection.command=[sim,--password,hunter2,--level,easy]",
+        "env.connection.command=[sim,'--authToken=hunter2']",
+        "env.launch=sh -c 'PGPASSWORD=hunter2; sim'",
+        'env.launch=sh -c "sim --apiKey hunter2"',
         "env.kwargs.login=${oc.env:T}",
         "env.connection.url=ws://hunter2@h",
         "env.connection.url=h:80/x?token=hunter2",
@@ -220,12 +223,12 @@ def test_ordinary_values_are_hidden_only_where_they_might_be_secrets(monkeypatch
         "env.kwargs.other=${oc.env:U}",
         "env.kwargs.secret_number=1234",
         "env.kwargs.pad_token=blank",
-        "env.kwargs.options=--token-file blank --max-tokens 1234",
+        "env.kwargs.options=--token-file blank --max-tokens 1234 --no-token blank --use-token true",
     ]
     stored = read_arguments(overrides).configs()[0].stored()
     for text in ("?game=<redacted>&player=%index%&<redacted>", "Game: <redacted>", "simulator cartpole", "1234"):
         assert text in " ".join(stored.split())
-    say(ordinary := "cartpole_1 %index% simbox:8765 ws://other/v1 1234 blank")
+    say(ordinary := "cartpole_1 %index% simbox:8765 ws://other/v1 1234 blank true")
     assert capsys.readouterr().out == f"{ordinary}\n"
 
 
