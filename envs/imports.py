@@ -1,5 +1,6 @@
 """Finding what a config, or a user's code, names."""
 
+import dis
 import hashlib
 import importlib
 import importlib.util
@@ -52,12 +53,14 @@ def load_module(source: str) -> ModuleType:
             raise NotFound(f"There is no module {source!r} in {os.getcwd()} or among the installed ones.") from None
 
 
-def names_in(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that a function's code names."""
-    yield from code.co_names
+def names_in(code: CodeType, operations: str = "") -> Iterator[str]:
+    """The globals and attributes that a function's code names, in the `operations` that end so."""
+    for each in dis.get_instructions(code):
+        if each.opcode in dis.hasname and each.opname.endswith(operations):
+            yield each.argval
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from names_in(inner)
+            yield from names_in(inner, operations)
 
 
 def _load_file(file: Path, as_written: str) -> ModuleType:

@@ -37,11 +37,21 @@ class Tracer:
 
     def __init__(self, policy: torch.nn.Module, optimizers: list[torch.optim.Optimizer], obstacle: str | None) -> None:
         self._policy, self._recordings = policy, dict[Any, _Recording]()
+        self._theirs = optimizers
         if obstacle:
-            self._stop_replaying(optimizers, obstacle)
+            self._stop_replaying(obstacle)
         else:
             self.optimizers = [flat(optimizer) for optimizer in optimizers if (flat := flat_class(optimizer))]
-            self._snapshot = Snapshot(policy)
+
+    def watch(self) -> None:
+        """Note the network's Python state, which `stands_for` compares with."""
+        try:
+            self._snapshot = Snapshot(self._policy)
+        except Exception as error:
+            self._stop_replaying(f"the policy cannot be traced: {type(error).__name__}: {error}")
+        else:
+            if self._snapshot.is_large:
+                self._stop_replaying("the network holds too much Python state to watch for a callback's changes")
 
     def stands_for(self, optimizers: list[torch.optim.Optimizer]) -> bool:
         pairs = zip(self.optimizers, optimizers, strict=True)
@@ -76,8 +86,8 @@ class Tracer:
         self.optimizers[which].apply()
         return norm
 
-    def _stop_replaying(self, optimizers: list[torch.optim.Optimizer], obstacle: str) -> None:
-        self.optimizers = list(map(PlainOptimizer, optimizers))
+    def _stop_replaying(self, obstacle: str) -> None:
+        self.optimizers = list(map(PlainOptimizer, self._theirs))
         self.obstacle = obstacle
         self._recordings.clear()
 
@@ -105,8 +115,7 @@ class Tracer:
                 graph = record(compute, vary, [results], network=self._policy, kernels=LARGE_KERNELS)
                 replay = graph.bind(kernels=LARGE_KERNELS)
             except Untraceable as reason:
-                optimizers = [ours.optimizer for ours in self.optimizers]
-                self._stop_replaying(optimizers, f"the policy cannot be traced: {reason}")
+                self._stop_replaying(f"the policy cannot be traced: {reason}")
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
@@ -157,6 +166,8 @@ class Traced(BaseAlgorithm):
             self.why_untraced = "two optimisers share parameters"
         else:
             self.tracer = Tracer(self.policy, optimizers, obstacle)
+            if self.may_be_changed and not obstacle:
+                self.tracer.watch()
 
     def current_tracer(self) -> Tracer | None:
         """A callback may have changed the policy or an optimiser since the last call."""

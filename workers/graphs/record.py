@@ -152,7 +152,7 @@ def _drop_unused_calls(graph: Graph, effects: list[bool]) -> None:
 
 @contextlib.contextmanager
 def _python_unchanged(network: torch.nn.Module | None) -> Iterator[None]:
-    """A replay would not count, assign or draw in Python. Whatever the function does there is undone."""
+    """A replay would not count, assign or draw in Python. Attributes and the global generators are put back."""
     snapshot, generators = Snapshot(network or torch.nn.Module()), (random.getstate(), np.random.get_state())
     try:
         yield
