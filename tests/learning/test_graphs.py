@@ -1,5 +1,6 @@
 """A replay computes what torch does, for every kernel and on any shape."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -61,14 +62,19 @@ def test_replay_matches_torch_in_value_and_gradient(name, rows, columns):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_large_layers_match_torch_in_a_replay_and_without_one(bias):
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_large_layers_match_torch_in_a_replay_and_without_one(bias, has_avx512, monkeypatch, request):
+    # Either choice of kernels runs on any CPU.
+    monkeypatch.setattr("gymwire.workers.graphs.large.HAS_AVX512", has_avx512)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     torch.manual_seed(0)
     x, layer = torch.randn(300, 200, requires_grad=True), torch.nn.Linear(200, 250, bias)
     # Away from zero, where rounding would tip a ReLU over.
     signs = 10 * torch.randn(300, 250).sign()
 
     def compute():
-        value = (layer(x) + signs).relu()
+        value = (layer(x).tanh() + signs).relu()
         return [value.detach(), *torch.autograd.grad(value.square().mean(), [x, *layer.parameters()])]
 
     expected = compute()
@@ -77,7 +83,7 @@ def test_large_layers_match_torch_in_a_replay_and_without_one(bias):
     graph.bind(kernels=LARGE_KERNELS)()
     torch.testing.assert_close(outputs, expected)
     with LargeLinears():
-        assert "Dense" in layer(x).grad_fn.name()
+        assert ("Dense" in layer(x).grad_fn.name()) == has_avx512
         torch.testing.assert_close(compute(), expected)
 
 

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from ...envs.errors import GymwireError
 from ...workers.batches import by_key, keep_freed_memory
+from ...workers.graphs.large import HAS_AVX512
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
@@ -22,7 +23,7 @@ from .threads import most_threads
 LEARNERS = {PPO: PPOLearner, A2C: A2CLearner, DQN: DQNLearner, SAC: SACLearner, TD3: TD3Learner, DDPG: DDPGLearner}
 
 # In parameters times minibatch size: the work per update from which more threads pay, and from which a GPU does.
-THREADS_PAY = 2e7
+THREADS_PAY = 2e7 if HAS_AVX512 else 1.5e7
 GPU_PAYS = 3e8
 
 

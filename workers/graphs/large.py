@@ -1,6 +1,6 @@
-"""Handing large matrix products to oneDNN, in a replay and in plain torch.
+"""Handing large operators to torch's threads, and large matrix products to oneDNN where that is faster.
 
-It uses torch's threads, and picks its code by the CPU's instructions where BLAS builds go by its make and model.
+oneDNN picks its code by the CPU's instructions, where BLAS builds go by its make and model and can miss AVX-512.
 """
 
 import math
@@ -16,17 +16,19 @@ from .kernels import KERNELS, Array, Run
 LARGE = 2**23
 # In values. From here on torch shares the work, and each thread finds its half of a product in its own cache.
 LARGE_ACTIVATION = 2**16
+# Without it, torch's BLAS is ahead of oneDNN, and NumPy's tanh is slow enough to be worth sharing out.
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def _pays(*sizes: int) -> bool:
-    return math.prod(sizes) >= LARGE and min(sizes) >= 16 and torch.backends.mkldnn.is_available()
+    return math.prod(sizes) >= LARGE and min(sizes) >= 16
 
 
 class LargeLinears(TorchFunctionMode):
-    """Within it, a large linear layer runs in oneDNN, and so does its gradient."""
+    """Within it, given AVX-512, a large linear layer runs in oneDNN, and so does its gradient."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and not kwargs:
+        if HAS_AVX512 and func is torch.nn.functional.linear and not kwargs:
             inputs, weight, *bias = args
             if inputs.dim() == 2 and inputs.dtype == torch.float32 and _pays(len(inputs), *weight.shape):
                 return func(inputs.to_mkldnn(), weight, *bias).to_dense()
@@ -36,9 +38,15 @@ class LargeLinears(TorchFunctionMode):
 def _product(run: Run, out: Array, left: Array, right: Array, bias: Array | None = None) -> bool:
     if not (out.dtype == np.float32 and _pays(*out.shape, left.shape[1])):
         return False
-    linear, target = torch.ops.mkldnn._linear_pointwise.default, torch.from_numpy(out)
-    arguments = torch.from_numpy(left), torch.from_numpy(right.T), None if bias is None else torch.from_numpy(bias)
-    run(lambda: target.copy_(linear(*arguments, "none", [], "")))
+    target, first, second = map(torch.from_numpy, (out, left, right))
+    offset = None if bias is None else torch.from_numpy(bias)
+    if HAS_AVX512:
+        linear, weight = torch.ops.mkldnn._linear_pointwise.default, second.T
+        run(lambda: target.copy_(linear(first, weight, offset, "none", [], "")))
+    elif offset is None:
+        run(torch.mm, first, second, out=target)
+    else:
+        run(torch.addmm, offset, first, second, out=target)
     return True
 
 
@@ -65,10 +73,29 @@ def _relu_backward(run: Run, out: Array, gradient: Array, source: Array, thresho
     return run(torch.ops.aten.threshold_backward.grad_input, *tensors, threshold, grad_input=target)
 
 
+def _shares_tanh(out: Array) -> bool:
+    return not HAS_AVX512 and out.size >= LARGE_ACTIVATION and torch.get_num_threads() > 1
+
+
+def _tanh(run: Run, out: Array, source: Array) -> None:
+    if not _shares_tanh(out):
+        return KERNELS["tanh.default"](run, out, source)
+    return run(torch.tanh, torch.from_numpy(source), out=torch.from_numpy(out))
+
+
+def _tanh_backward(run: Run, out: Array, gradient: Array, result: Array) -> None:
+    if not _shares_tanh(out):
+        return KERNELS["tanh_backward.default"](run, out, gradient, result)
+    target, *tensors = map(torch.from_numpy, (out, gradient, result))
+    return run(torch.ops.aten.tanh_backward.grad_input, *tensors, grad_input=target)
+
+
 LARGE_KERNELS = KERNELS | {
     "mm.default": _mm,
     "addmm.default": _addmm,
     "relu.default": _relu,
     "relu_.default": _relu,
     "threshold_backward.default": _relu_backward,
+    "tanh.default": _tanh,
+    "tanh_backward.default": _tanh_backward,
 }
