@@ -3,14 +3,16 @@
 oneDNN picks its code by the CPU's instructions, where BLAS builds go by its make and model and can miss AVX-512.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .kernels import KERNELS, Array, Run
+from .kernels import KERNELS, Array, Kernel, Run
 
 # In multiplications. Below this, the call costs more than it saves.
 LARGE = 2**23
@@ -60,42 +62,32 @@ def _addmm(run: Run, out: Array, bias: Array, left: Array, right: Array, *scales
         KERNELS["addmm.default"](run, out, bias, left, right, *scales)
 
 
-def _relu(run: Run, out: Array, source: Array) -> None:
-    if out.size < LARGE_ACTIVATION:
-        return KERNELS["relu.default"](run, out, source)
-    return run(torch.clamp_min, torch.from_numpy(source), 0, out=torch.from_numpy(out))
-
-
-def _relu_backward(run: Run, out: Array, gradient: Array, source: Array, threshold: float) -> None:
-    if out.size < LARGE_ACTIVATION:
-        return KERNELS["threshold_backward.default"](run, out, gradient, source, threshold)
-    target, *tensors = map(torch.from_numpy, (out, gradient, source))
-    return run(torch.ops.aten.threshold_backward.grad_input, *tensors, threshold, grad_input=target)
+def _is_large(out: Array) -> bool:
+    return out.size >= LARGE_ACTIVATION
 
 
 def _shares_tanh(out: Array) -> bool:
-    return not HAS_AVX512 and out.size >= LARGE_ACTIVATION and torch.get_num_threads() > 1
+    return not HAS_AVX512 and _is_large(out) and torch.get_num_threads() > 1
 
 
-def _tanh(run: Run, out: Array, source: Array) -> None:
-    if not _shares_tanh(out):
-        return KERNELS["tanh.default"](run, out, source)
-    return run(torch.tanh, torch.from_numpy(source), out=torch.from_numpy(out))
+def _activation(name: str, pays: Callable[[Array], bool], function: Any, result_keyword: str) -> Kernel:
+    """A kernel that calls torch's `function` where that pays, and is otherwise NumPy's of that name."""
+
+    def emit(run: Run, out: Array, *arguments: Any) -> None:
+        if not pays(out):
+            return KERNELS[name](run, out, *arguments)
+        shared = (torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in arguments)
+        return run(function, *shared, **{result_keyword: torch.from_numpy(out)})
+
+    return emit
 
 
-def _tanh_backward(run: Run, out: Array, gradient: Array, result: Array) -> None:
-    if not _shares_tanh(out):
-        return KERNELS["tanh_backward.default"](run, out, gradient, result)
-    target, *tensors = map(torch.from_numpy, (out, gradient, result))
-    return run(torch.ops.aten.tanh_backward.grad_input, *tensors, grad_input=target)
-
-
-LARGE_KERNELS = KERNELS | {
-    "mm.default": _mm,
-    "addmm.default": _addmm,
-    "relu.default": _relu,
-    "relu_.default": _relu,
-    "threshold_backward.default": _relu_backward,
-    "tanh.default": _tanh,
-    "tanh_backward.default": _tanh_backward,
-}
+_ACTIVATIONS = [
+    ("relu.default", _is_large, functools.partial(torch.clamp_min, min=0), "out"),
+    ("relu_.default", _is_large, functools.partial(torch.clamp_min, min=0), "out"),
+    ("threshold_backward.default", _is_large, torch.ops.aten.threshold_backward.grad_input, "grad_input"),
+    ("tanh.default", _shares_tanh, torch.tanh, "out"),
+    ("tanh_backward.default", _shares_tanh, torch.ops.aten.tanh_backward.grad_input, "grad_input"),
+]
+LARGE_KERNELS = KERNELS | {"mm.default": _mm, "addmm.default": _addmm}
+LARGE_KERNELS |= {name: _activation(name, *how) for name, *how in _ACTIVATIONS}
