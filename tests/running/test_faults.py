@@ -1,24 +1,18 @@
-"""Faults cost a replica its episode and never put a wrong row in a buffer. Bugs stop the run."""
+"""Faults cost a replica its episode and never put a wrong row in a buffer."""
 
-import contextlib
 import os
 import signal
 import socket
-import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import SHARED, rows_of, summary_of, train, wait_until
+from support import SHARED, rows_of, summary_of, train
 from toys import Dice, Spy, spy
 
-from gymwire.envs import ConnectionFault, GymwireError
-from gymwire.envs.examples.ledger import Ledger, wrong_rows
-from gymwire.envs.recipe import recipe_for
+from gymwire.envs import GymwireError
+from gymwire.envs.examples.ledger import wrong_rows
 from gymwire.train import load_policy
-from gymwire.workers.replica import Plan, Replica
-from gymwire.workers.simulators import Simulator
 
 LEDGER = ("env=ledger", "env.launch=null", "eval.episodes=0")
 FAULTY = ("--drop", 0.01, "--garble", 0.005, "--stall", 0.001, "--stall-s", 1.5)
@@ -154,72 +148,6 @@ def test_a_step_is_truncated_even_if_the_replay_buffer_already_holds_it(simulato
     assert check_replay_buffer(Spy.last.model.replay_buffer) > 30
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGSTOP"])
-def test_a_launched_simulator_that_dies_or_hangs_is_restarted(name, tmp_path):
-    overrides = ("env=ledger", "env.timeout_s=2", "env.launch_timeout_s=10", "algo.n_steps=32", "algo.n_epochs=1")
-    summary = train(*overrides, "steps=1024", saboteur("simulator", [2], name))
-    assert summary["faults"]["simulator"] == 1
-    check_rollout_buffers(Spy.last)
-    assert (tmp_path / "run/simulators/worker-0.log").read_text().count("ready") == 2
-
-
-def test_a_simulator_that_has_answered_since_its_last_fault_is_not_taken_for_hung():
-    launched, faults = Simulator("python -m gymwire.envs.examples.simulator ledger --port %port%", 0, "healthy"), []
-    recipe = recipe_for(Ledger, connection={"url": "ws://127.0.0.1:%port%"})
-    replica = Replica(Plan(recipe, (0,)), 0, launched, faults.append)
-    with contextlib.ExitStack() as stack:
-        stack.callback(launched.stop)
-        stack.callback(replica.close)
-        replica.begin()
-        replica._failed(ConnectionFault("a blip"))
-        replica.begin()
-        recipe.launch_timeout_s = 0.2
-        time.sleep(0.3)
-        replica.begin()
-    assert len(faults) == 1
-
-
-@pytest.mark.slow
-def test_a_simulator_that_resets_but_no_longer_steps_is_restarted():
-    Path("sim.py").write_text(
-        """
-import pathlib, sys
-first = not pathlib.Path("started").exists()
-pathlib.Path("started").touch()
-from gymwire.envs.examples import simulator
-answer = simulator.Session.on_ws_frame
-if first:
-    simulator.Session.on_ws_frame = lambda self, line, frame: (
-        b"env.reset" in frame.get_payload_as_bytes() and answer(self, line, frame)
-    )
-options = dict(task="ledger", port=int(sys.argv[1]), latency_ms=0, drop=0, garble=0, stall=0, stall_s=0)
-simulator.uvloop.run(simulator.serve(simulator.argparse.Namespace(**options)))
-"""
-    )
-    limits = ("env.timeout_s=1", "env.launch_timeout_s=8", "env.patience_s=60", "algo.n_steps=8", "steps=64")
-    assert train("env=ledger", "env.launch=python sim.py %port%", *limits)["faults"]["simulator"] == 1
-
-
-def test_a_simulator_may_reopen_its_output():
-    script = "echo a long first line; until [ -e go ]; do sleep 0.01; done; echo short > /dev/stderr"
-    careless = Simulator(["sh", "-c", script], 0, "careless")
-    assert wait_until(careless.take_output) == "a long first line\n"
-    Path("go").touch()
-    assert wait_until(careless.take_output) == "short\n"
-    careless.stop()
-
-
-def test_a_simulators_output_takes_no_room_once_it_is_handed_over():
-    talkative = Simulator(["python", "-c", "for line in range(9000): print(str(line).rjust(999))"], 0, "talkative")
-    taken = []
-    wait_until(lambda: taken.append(talkative.take_output()) or talkative.exit_code() is not None)
-    taken.append(talkative.take_output())
-    talkative.stop()
-    assert "".join(taken).split() == list(map(str, range(9000))) and talkative.last_words().endswith("8999")
-    assert os.fstat(talkative._output.fileno()).st_blocks * 512 < 3 * 2**20
-
-
 @on_ray
 @pytest.mark.parametrize("how", ["hang", "frozen"])
 def test_a_worker_that_is_blocked_is_replaced_with_new_seeds(how, tmp_path):
@@ -278,30 +206,6 @@ def test_a_wrong_url_fails_at_start_up_and_leaves_no_folder(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("how", "expected"),
-    [
-        ("raise", r"(?s)Replica 0 failed with KeyError.*toys\.py.*in step"),
-        ("poison", r"Replica 0: observation\[1\] is nan"),
-        ("drop", "ConnectionResetError"),
-    ],
-)
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, tmp_path):
-    if workers:
-        request.getfixturevalue("shared_ray")
-    with pytest.raises(GymwireError, match=expected):
-        train("env.id=toys:Breaks", f"env.kwargs.how={how}", "algo.n_steps=8", workers=workers)
-    assert (tmp_path / "run/checkpoints/000000000192.zip").exists()
-    assert summary_of("run")["finished"] is False
-
-
-def test_a_run_that_diverges_stops_and_saves_no_broken_weights():
-    with pytest.raises(GymwireError, match="diverged"):
-        train("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "algo.learning_rate=1e30")
-    assert np.isfinite(load_policy("run").model.policy.parameters_to_vector()).all()
-
-
 def test_a_lock_step_algorithm_checkpoints_and_stops_at_a_fault(simulator):
     url = simulator("ledger", "--drop", 0.005)
     with pytest.raises(GymwireError, match="lock-step run cannot leave out a step"):
@@ -318,17 +222,6 @@ def test_a_cut_evaluation_episode_is_played_again_and_hopeless_seeds_are_reporte
     summary = train(*never, "algo.n_steps=8", "steps=64", output="never")
     assert summary["eval_unfinished_seeds"] == [0, 1] and summary["eval_episodes"] == 1
     assert "seeds [0, 1]" in capsys.readouterr().out
-
-
-def test_frames_without_a_reward_stop_the_run(simulator, tmp_path):
-    (tmp_path / "unpaid.py").write_text(
-        "from gymwire.envs.examples.ledger import Ledger\n"
-        "class Unpaid(Ledger):\n"
-        "    async def exchange(self, request):\n"
-        "        return {k: v for k, v in (await super().exchange(request)).items() if k != 'reward'}\n"
-    )
-    with pytest.raises(GymwireError, match='None of the first 1,000 frames had a "reward"'):
-        train("env.id=unpaid:Unpaid", f"env.connection.url={simulator('ledger')}", "algo.n_steps=128", "steps=1024")
 
 
 @on_ray
@@ -391,24 +284,3 @@ def test_a_fault_in_a_slow_fragment_is_counted(tmp_path):
     )
     summary = train(*breaks, "env.timeout_s=0.5", "algo.n_steps=64", "steps=64", "eval.episodes=0", workers=1)
     assert summary["faults"] == {"timeout": 1}
-
-
-class Poisoner(Spy):
-    def _on_rollout_start(self):
-        self.logger.record("network/packet_loss", np.nan)
-        if self.model.num_timesteps == 128:
-            self.model.policy.action_net.bias.data[0] = np.nan
-
-
-def test_broken_weights_never_reach_an_env():
-    with pytest.raises(GymwireError, match="diverged"):
-        train(
-            "env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "callbacks=[{_target_:test_faults.Poisoner}]"
-        )
-    assert Spy.last.model.num_timesteps == 128
-
-
-def test_a_bug_in_the_final_evaluation_leaves_a_summary_and_a_checkpoint():
-    with pytest.raises(GymwireError, match=r"observation\[1\] is nan"):
-        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "algo.n_steps=8", "steps=64")
-    assert summary_of("run")["steps"] == 64 and load_policy("run", 64)

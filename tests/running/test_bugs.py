@@ -1,0 +1,65 @@
+"""A bug in an env, or a policy that diverges, stops the run and loses nothing."""
+
+import numpy as np
+import pytest
+from support import summary_of, train
+from toys import Spy
+
+from gymwire.envs import GymwireError
+from gymwire.train import load_policy
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ("raise", r"(?s)Replica 0 failed with KeyError.*toys\.py.*in step"),
+        ("poison", r"Replica 0: observation\[1\] is nan"),
+        ("drop", "ConnectionResetError"),
+    ],
+)
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, tmp_path):
+    if workers:
+        request.getfixturevalue("shared_ray")
+    with pytest.raises(GymwireError, match=expected):
+        train("env.id=toys:Breaks", f"env.kwargs.how={how}", "algo.n_steps=8", workers=workers)
+    assert (tmp_path / "run/checkpoints/000000000192.zip").exists()
+    assert summary_of("run")["finished"] is False
+
+
+def test_a_run_that_diverges_stops_and_saves_no_broken_weights():
+    with pytest.raises(GymwireError, match="diverged"):
+        train("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "algo.learning_rate=1e30")
+    assert np.isfinite(load_policy("run").model.policy.parameters_to_vector()).all()
+
+
+def test_frames_without_a_reward_stop_the_run(simulator, tmp_path):
+    (tmp_path / "unpaid.py").write_text(
+        "from gymwire.envs.examples.ledger import Ledger\n"
+        "class Unpaid(Ledger):\n"
+        "    async def exchange(self, request):\n"
+        "        return {k: v for k, v in (await super().exchange(request)).items() if k != 'reward'}\n"
+    )
+    with pytest.raises(GymwireError, match='None of the first 1,000 frames had a "reward"'):
+        train("env.id=unpaid:Unpaid", f"env.connection.url={simulator('ledger')}", "algo.n_steps=128", "steps=1024")
+
+
+class Poisoner(Spy):
+    def _on_rollout_start(self):
+        self.logger.record("network/packet_loss", np.nan)
+        if self.model.num_timesteps == 128:
+            self.model.policy.action_net.bias.data[0] = np.nan
+
+
+def test_broken_weights_never_reach_an_env():
+    with pytest.raises(GymwireError, match="diverged"):
+        train(
+            "env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "callbacks=[{_target_:test_bugs.Poisoner}]"
+        )
+    assert Spy.last.model.num_timesteps == 128
+
+
+def test_a_bug_in_the_final_evaluation_leaves_a_summary_and_a_checkpoint():
+    with pytest.raises(GymwireError, match=r"observation\[1\] is nan"):
+        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "algo.n_steps=8", "steps=64")
+    assert summary_of("run")["steps"] == 64 and load_policy("run", 64)
