@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import time
 import zipfile
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ from typing import IO, Any
 import filelock
 
 from ...envs.errors import GymwireError
+from .history import History
 
 FORMAT = 1
 MODEL = "model.zip"
 LOCK = ".lock"
+DAMAGED = ".damaged"
+_INCOMING = ".incoming"
 # All that a job which never got to train leaves behind. Such a folder may be used again.
-_LEFTOVERS = {LOCK, "simulators"}
+_LEFTOVERS = {LOCK, _INCOMING, "simulators"}
 
 
 def runs_root() -> Path:
@@ -92,6 +96,22 @@ def check_format(version: Any, where: object) -> None:
         raise GymwireError(f"{where} has format {version}, and this Gymwire reads format {FORMAT}. Upgrade Gymwire.")
 
 
+def read_about(file: Path, where: object) -> dict[str, Any]:
+    """The contents of a run.json. `where` names its run in errors."""
+    try:
+        about = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise GymwireError(f"The run.json of {where} is damaged: {error}") from None
+    check_format(about.get("format"), where)
+    return about
+
+
+def checkpoint_steps(name: str) -> int | None:
+    """The step count of the checkpoint with this path in a run folder, or None for any other file."""
+    match = re.fullmatch(r"checkpoints/([0-9]+)\.zip", name)
+    return int(match[1]) if match else None
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, path.absolute()
@@ -99,17 +119,20 @@ class RunFolder:
         self.last, self.best = self.path / "policy" / MODEL, self.path / "best" / MODEL
 
     def about(self) -> dict[str, Any]:
-        """`format`, and the `project` folder that the run was started from."""
+        """`format`, the `project` folder that the run was started from, and its `history` if it has one."""
         if not (self.path / "run.json").is_file():
             reason = "it has no run.json" if self.path.exists() else "it does not exist"
             raise GymwireError(f"{self.shown} is not a run folder: {reason}.")
-        about = json.loads((self.path / "run.json").read_bytes())
-        check_format(about.get("format"), self.shown)
-        return about
+        return read_about(self.path / "run.json", self.shown)
 
     def describe(self, config: str) -> None:
+        """Record that this process trains on from the newest checkpoint, or from the start, with this config."""
+        if checkpoints := self.checkpoints():
+            history = History.of(self.about()).branched_at(int(checkpoints[-1].stem) + 1)
+        else:
+            history = History().branched_at(0)
         write_text(self.config, config)
-        write_json(self.path / "run.json", {"format": FORMAT, "project": os.getcwd()})
+        write_json(self.path / "run.json", {"format": FORMAT, "project": os.getcwd(), "history": history.to_json()})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -124,6 +147,7 @@ class RunFolder:
         with lock:
             for partial in self.path.glob("**/.*.partial"):
                 partial.unlink()
+            shutil.rmtree(self.path / _INCOMING, ignore_errors=True)
             try:
                 yield
             finally:
@@ -132,9 +156,32 @@ class RunFolder:
                     with contextlib.suppress(OSError):
                         self.path.rmdir()
 
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[Path]:
+        """A place to fetch files to. They enter the folder only once all have come."""
+        incoming = self.path / _INCOMING
+        yield incoming
+        for file in [file for file in incoming.rglob("*") if file.is_file()]:
+            target = self.path / file.relative_to(incoming)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+        shutil.rmtree(incoming)
+
+    def clear(self) -> None:
+        """Remove the run, so that the folder may be used again. Simulators' output stays, since errors point to it."""
+        for entry in list(self.path.iterdir()):
+            if entry.name not in _LEFTOVERS - {_INCOMING}:
+                remove = shutil.rmtree if entry.is_dir() else os.unlink
+                remove(entry)
+
     def checkpoint(self, steps: int) -> Path:
         return self.path / "checkpoints" / f"{steps:012d}.zip"
 
+    def checkpoint_files(self) -> list[Path]:
+        """Sound or not, oldest first."""
+        files = self.path.glob("checkpoints/*")
+        return sorted(file for file in files if checkpoint_steps(f"checkpoints/{file.name}") is not None)
+
     def checkpoints(self) -> list[Path]:
-        """The whole ones, oldest first."""
-        return sorted(filter(zipfile.is_zipfile, self.path.glob("checkpoints/[0-9]*.zip")))
+        """The whole ones, oldest first. This is a quick look: a resume reads them through, and renames damaged ones."""
+        return list(filter(zipfile.is_zipfile, self.checkpoint_files()))
