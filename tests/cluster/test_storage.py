@@ -1,6 +1,6 @@
 import contextlib
+import itertools
 import os
-import re
 import resource
 import socket
 import subprocess
@@ -11,48 +11,24 @@ from pathlib import Path
 import pytest
 from machines import s3_environment
 from s3fs import S3FileSystem
-from support import rows_of, summary_of, train, wait_until
+from support import rows_of, summary_of, train
 
 from gymwire.envs.errors import GymwireError
 from gymwire.train.commands import evaluate
-from gymwire.train.runs.storage import Mirror
+from gymwire.train.runs.storage import Mirror, StorageTaken
 
 SHORT = ("env.id=CartPole-v1", "env.replicas=2", "algo.n_steps=64", "eval.episodes=3", "checkpoint.keep=1")
 UPLOAD = "import pathlib, gymwire.train.runs.storage as s; s.Mirror({!r}).upload(pathlib.Path('run'))"
 OLD = {"run.json": b"{}", "policy/model.zip": b"old", "checkpoints/1.zip": b"old"}
 
 
-@pytest.fixture(scope="module")
-def s3_port(tmp_path_factory):
-    log = tmp_path_factory.mktemp("s3") / "log"
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", "0"]
-    with log.open("w") as file, subprocess.Popen(command, stderr=file) as server, pytest.MonkeyPatch.context() as patch:
-        try:
-            found = wait_until(lambda: re.search(r"Running on (http://127.0.0.1:(\d+))\D", log.read_text()))
-            for name, value in s3_environment(found[1]).items():
-                patch.setenv(name, value)
-            S3FileSystem().mkdir("bucket")
-            yield int(found[2])
-        finally:
-            S3FileSystem.clear_instance_cache()
-            server.kill()
-
-
-@pytest.fixture(params=["file", pytest.param("s3", marks=pytest.mark.slow)])
-def url(request, tmp_path):
-    if request.param == "file":
-        return f"file://{tmp_path}/mirror"
-    request.getfixturevalue("s3_port")
-    return f"s3://bucket/{tmp_path.name}"
-
-
-def write_run(files):
-    for file in Path("run").glob("**/*.*"):
+def write_run(files, folder="run"):
+    for file in Path(folder).glob("**/*.*"):
         file.unlink()
     for name, data in files.items():
-        Path("run", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("run", name).write_bytes(data)
-    return Path("run")
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(data)
+    return Path(folder)
 
 
 def fetched(url):
@@ -108,7 +84,91 @@ def test_an_upload_that_fills_the_disk_leaves_the_last_checkpoint_whole(tmp_path
 
     later = {"run.json": b"{}", "policy/model.zip": b"later", "checkpoints/3.zip": b"later"}
     Mirror(url).upload(write_run(later))
-    assert {str(file.relative_to("mirror")) for file in Path("mirror").rglob("*.*")} == later.keys()
+    stored = {str(file.relative_to("mirror")) for file in Path("mirror").rglob("*") if file.is_file()}
+    assert stored == {*later, ".uploads/2"}
+
+
+class Interrupted:
+    """A mirror's real file system, which runs `event` just before the call with the given number."""
+
+    def __init__(self, mirror, number, event):
+        self.files, self.calls_left, self.event = mirror._files, number, event
+        mirror._files = self
+
+    def __getattr__(self, name):
+        if name not in ("invalidate_cache", "makedirs"):
+            self.calls_left -= 1
+            if self.calls_left == -1:
+                self.event()
+        return getattr(self.files, name)
+
+
+def version(steps, writer):
+    return dict.fromkeys(("run.json", f"checkpoints/{steps}.zip"), f"{writer} at {steps}".encode())
+
+
+@pytest.mark.parametrize("failure", [SystemExit, OSError])
+def test_an_upload_that_ends_at_any_point_is_all_or_nothing_and_blocks_no_later_one(url, failure):
+    def fail():
+        raise failure
+
+    for number in itertools.count():
+        place = f"{url}/{number}"
+        mirror = Mirror(place)
+        mirror.upload(write_run(version(1, "first")))
+        files = Interrupted(mirror, number, fail)
+        with contextlib.suppress(SystemExit, GymwireError):
+            mirror.upload(write_run(version(2, "first")))
+        if files.calls_left >= 0:
+            break
+        assert fetched(place) in (version(1, "first"), version(1, "first") | version(2, "first"), version(2, "first"))
+        # A process that has ended is followed by another. One that only met an error tries again itself.
+        (Mirror(place) if failure is SystemExit else mirror).upload(write_run(version(3, "later")))
+        assert fetched(place) == version(3, "later")
+        assert len(files.files.find(place)) == 3
+    assert number > 5
+
+
+@pytest.mark.parametrize("rival_uploads", [1, 2])
+def test_a_rival_that_uploads_at_any_point_of_an_upload_is_never_overwritten(url, rival_uploads):
+    for number in itertools.count():
+        place = f"{url}/{number}"
+        mirror = Mirror(place)
+        mirror.upload(write_run(version(1, "first")))
+
+        def take_over(place=place):
+            rival = Mirror(place)
+            for steps in range(2, 2 + rival_uploads):
+                rival.upload(write_run(version(steps, "rival"), "rival"))
+
+        files = Interrupted(mirror, number, take_over)
+        with contextlib.suppress(StorageTaken):
+            mirror.upload(write_run(version(2, "first")))
+        if files.calls_left >= 0:
+            break
+        with pytest.raises(StorageTaken):
+            mirror.upload(write_run(version(9, "first")))
+        assert fetched(place) == version(1 + rival_uploads, "rival")
+    assert number > 5
+
+
+def test_of_two_that_found_a_url_empty_the_first_to_upload_keeps_it(url):
+    slow, quick = Mirror(url), Mirror(url)
+    slow.claim()
+    quick.claim()
+    quick.upload(write_run(version(1, "quick")))
+    with pytest.raises(StorageTaken, match="Another run has taken over"):
+        slow.upload(write_run(version(2, "slow")))
+    assert fetched(url) == version(1, "quick")
+
+
+def test_a_commit_that_was_left_empty_by_a_kill_changes_nothing(tmp_path):
+    url = f"file://{tmp_path}/mirror"
+    Mirror(url).upload(write_run(version(1, "first")))
+    Path("mirror/.uploads/2").touch()
+    assert fetched(url) == version(1, "first")
+    Mirror(url).upload(write_run(version(2, "later")))
+    assert fetched(url) == version(2, "later")
 
 
 @contextlib.contextmanager
