@@ -9,18 +9,14 @@ from hydra.core.override_parser.types import Override
 from ...envs.errors import GymwireError
 from ...envs.redaction import redact
 from ..config.job_config import JobConfig
-from ..config.overrides import expand_sweeps, parse, take
-from ..config.preflight import build_callbacks, preflight, users_code
+from ..config.overrides import expand_sweeps, take
+from ..config.preflight import build_callbacks, preflight
 from ..connect import join_ray, open_pool
 from ..display import command_line, report_failure, say, show_summary, show_table
-from ..runs.card import check_messages, enter_project
 from ..runs.folder import RunFolder, durable, new_path, refuse_existing
 from ..runs.storage import Mirror, is_url
 from ..watch import Watch
 from .arguments import Arguments, read_arguments
-
-# A checkpoint's contents would not mean the same under other values of these.
-FIXED_FOR_A_RUN = ("algo", "seed", "normalize", "env.id", "env.replicas", "env.wrappers", "env.max_episode_steps")
 
 
 def main(words: list[str]) -> int:
@@ -57,48 +53,10 @@ def start_run(config: JobConfig) -> dict[str, Any]:
 
 
 def resume_run(source: str, overrides: list[Override]) -> dict[str, Any]:
-    output = take(overrides, "output").get("output")
-    if is_url(source):
-        folder = RunFolder(durable(str(output)) if output else new_path("resumed"))
-        refuse_existing(folder.shown)
-    else:
-        folder = RunFolder(durable(source))
-        folder.about()
-        if output and durable(str(output)).resolve() != folder.path.resolve():
-            raise GymwireError(
-                "output cannot be changed on resume: the run continues in its own folder. Copy that first."
-            )
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(folder.locked())
-        if is_url(source):
-            Mirror(source).download(folder.path)
-            overrides = [parse(f"storage={source}"), *overrides]
-        project, stored = folder.about()["project"], folder.config.read_text("utf-8")
-        config = JobConfig.from_stored(stored, overrides)
-        settings = config.settings
-        for key in config.changed:
-            if any(f"{key}.".startswith(f"{fixed}.") for fixed in FIXED_FOR_A_RUN):
-                raise GymwireError(f"{key} cannot be changed on resume: the checkpoint depends on it. Start a new run.")
-        if not folder.checkpoints():
-            raise GymwireError(f"{folder.shown} has no complete checkpoint to resume from.")
-        checkpoint = folder.checkpoints()[-1]
-        if "steps" in config.changed and settings.steps < int(checkpoint.stem):
-            raise GymwireError(
-                f"steps={settings.steps} is less than the {int(checkpoint.stem):,} that the run has done."
-            )
-        mirror = Mirror(settings.storage) if settings.storage else None
-        if mirror and "storage" in config.changed and mirror.url != source:
-            mirror.claim()
-        with users_code("env.id"):
-            enter_project(settings.env, project, stack)
+    from .resume import resuming
 
-        from ..runs import archives
-
-        check_messages(archives.read(checkpoint), settings.env)
-        say(f"Resuming {redact(source)} from {int(checkpoint.stem):,} steps")
-        if int(checkpoint.stem) >= settings.steps:
-            say(f"That completes steps={settings.steps}, so it is only scored again. Raise steps to train on.")
-        return _train(config, preflight(settings), build_callbacks(settings), folder, mirror, checkpoint)
+    with resuming(source, overrides) as run:
+        return _train(run.config, run.algorithm, run.callbacks, run.folder, run.mirror, run.checkpoint)
 
 
 def sweep(arguments: Arguments) -> int:
