@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..envs.children import Child, split_command
 from ..envs.recipe import fill
+from .ports import PortReservation
 
 # Output that the learner has taken is freed in pieces of this size.
 PIECE_BYTES = 2**20
@@ -27,19 +27,25 @@ class Simulator:
         self._start()
 
     def _start(self) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port: int = probe.getsockname()[1]
+        reservation = PortReservation()
+        try:
+            command = fill(self._command, self._index, reservation.port)
+            self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
+        except BaseException:
+            reservation.release()
+            raise
+        self._reservation, self.port = reservation, reservation.port
         self.has_answered, self.started_at = False, time.monotonic()
-        command = fill(self._command, self._index, self.port)
-        self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
 
     def exit_code(self) -> int | None:
         return self._child.process.poll()
 
     def restart(self) -> None:
         self._child.stop()
+        # Replicas tell a restart by the port, so the old one is held until the new one is chosen.
+        old = self._reservation
         self._start()
+        old.release()
 
     def terminate(self) -> None:
         """Ask it to end, without waiting."""
@@ -47,6 +53,7 @@ class Simulator:
 
     def stop(self) -> None:
         self._child.stop()
+        self._reservation.release()
 
     def take_output(self) -> str:
         """The whole lines written since the last call, so that a secret is never split between two."""
