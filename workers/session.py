@@ -17,6 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from ..envs.errors import GymwireError
+from . import ray_checks, ray_internals
 
 _stack = contextlib.ExitStack()
 _users = 0
@@ -120,7 +121,10 @@ def _token() -> str:
 
 @contextlib.contextmanager
 def _private() -> Iterator[None]:
-    """A cluster on loopback, behind a random token, that contacts nothing and leaves nothing behind."""
+    """A cluster on loopback, behind a random token, that contacts nothing and leaves nothing behind.
+
+    The settings that close it off are not all public, so it is used only once it is seen to be closed.
+    """
     global _is_private
     settings = {
         "RAY_AUTH_MODE": "token",
@@ -141,20 +145,20 @@ def _private() -> Iterator[None]:
     with (
         _environment(**settings),
         tempfile.TemporaryDirectory(prefix="gymwire-", dir=short_temp_root(), ignore_cleanup_errors=True) as home,
+        ray_internals.loopback_and_fresh_token(),
     ):
         import ray
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
 
-        # The program may have imported Ray, and so read these settings, before they were made.
-        was_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        AuthenticationTokenLoader.instance().reset_cache()
         # Ray asks cloud metadata hosts where it runs, with no switch to stop it, unless it finds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
+            before = ray_checks.snapshot()
             with _environment(HOME=home):
                 # Ray opens its own folder to all users, so that goes inside our closed one.
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=f"{home}/ray")
+                ray_internals.start_local(f"{home}/ray")
+            gcs_address = ray.get_runtime_context().gcs_address
+            ray_checks.require_loopback(before, gcs_address)
+            ray_checks.require_token(gcs_address, _token())
             _is_private = True
             yield
         finally:
@@ -165,7 +169,6 @@ def _private() -> Iterator[None]:
             for process in processes:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-            ray_constants.ENABLE_RAY_CLUSTER = was_enabled
 
 
 def _started_in(folder: str) -> list[psutil.Process]:
