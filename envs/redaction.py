@@ -1,100 +1,245 @@
-"""Finding and hiding the secrets in connection settings."""
+"""Finding the secrets in settings, and keeping them and control codes out of what is printed or stored.
 
-import itertools
+A secret is the login or a query value of a URL, or a value under a name that ends in token, secret, password, api key
+or the like. The name may be a key, a header, or a command's option or variable. A job adds what it reads from
+environment variables.
+"""
+
+import contextlib
+import functools
+import json
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
-from urllib.parse import unquote
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
 
 REDACTED = "<redacted>"
+# Everything that has been a secret in this process.
+SECRETS: set[str] = set()
+# Blanking every "1" or "on" would leave no readable message.
+SHORTEST = 4
 # A header or query value of this length is taken for a secret under any name.
 LONG = 16
 
-_SECRET_KEY = re.compile(
-    r"headers$|token$|secret|passw|(api|access|private)[-_]?key$|^auth(orization)?$|credential|cookies?$", re.IGNORECASE
-)
-# An env's own arguments may well be called `secret_number` or `pad_token`.
-SECRET_ARGUMENT = re.compile(
-    r"(^|[-_])(passw(or)?d|(api|access|secret)[-_]?key|(api|access|auth)[-_]?token|client[-_]?secret)$", re.IGNORECASE
-)
-_SECRET_PARAMETER = re.compile(r"(key|sig|signature|session|pass|pwd|auth|authorization|jwt)$", re.IGNORECASE)
-# In a command: --token X, --password=X or API_KEY=X, but not --no-token, nor a value that is a switch or a variable.
-_NAME = r"(?!-*no-)[\w.-]*(?:token|secret|passw(?:or)?d|(?:api|access|secret)[-_]?key)"
-_NO_VALUE = r"(?!(?:true|false|\$\w+)(?![^\s\"']))"
-_OPTION = re.compile(rf"(?=-){_NAME}", re.IGNORECASE)
-_ARGUMENT = re.compile(
-    rf"""(?<![\w.?&/-])({_NAME}=|(?=-){_NAME}\s+(?!-))(["']?){_NO_VALUE}"""
-    r"""((?<=")[^"]+|(?<=')[^']+|[^\s"']*[^\s"';])""",
+_SECRET_NAME = re.compile(
+    r"(token|secrets?|pass(wd|word|phrase)|(api|access|secret|private)[-_]?keys?|credentials?|cookies?|authorization"
+    r"|(?<![a-z])auth)(\.|$)",
     re.IGNORECASE,
 )
-_URL = re.compile(r"\b\w+://\S+")
-_PASSWORD = re.compile(r"(://(?:\$\{[^}]*\}|[^/@:])*+:)([^/]+)(?=@)")
-# In a storage URL, such as abfs://container@account, a lone name is not a login.
-_LONE_LOGIN = re.compile(r"^((?:wss?|https?|tcp)://)([^/@:?]+)(?=:?@)")
-_QUERY_ITEM = re.compile(r"([?&](?:([^=&#]*)=(?=[^=&#]))?)([^&#]+)")
-_NOT_LITERAL = re.compile(r"\$\{|^%(index|port)%$")
+# A tokenizer's `pad_token=blank`, or a game's `cookies=5`.
+_ORDINARY_SETTING = re.compile(
+    r"(?s)(.*\.)?((pad|bos|eos|unk|sep|cls|mask)_token=.*"
+    r"|(?!\w*(api|access|auth|client)_?(token|secret))\w*(token|secret|cookie)s?=-?\d{1,3}(\.\d+)?)"
+)
+# A connection has no such settings, so there a looser match does no harm.
+_CONNECTION_NAME = re.compile(r"^env\.connection\..*(secret|passw|credential|(token|cookies?)(\.|$))", re.IGNORECASE)
+_HEADER = re.compile(r"headers\.\D|^env\.connection\..*headers(\.|$)", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(
+    r"(key|sig|signature|session|pass|pwd|auth|jwt|headers)$|secret|passw|credential", re.IGNORECASE
+)
 
-# Given a hidden text, and whether it is surely a secret, returns what to show in its place.
-Hide = Callable[[str, bool], str]
+_ARGUMENT = re.compile(r"(?<![\w.?&/-])(?!-*no-)(?:([\w.-]+)=|(-[\w.-]+)\s+)", re.IGNORECASE)
+_QUOTED_HEADER = re.compile(r"""(?:^|["'])([\w-]+): *([^"'\s][^"']*)""")
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|["'](?=\S)|;(?=\S)|[^\s"';])+""")
+# After an option: a switch's setting, a shell's variable, or the next option.
+_NO_VALUE = re.compile(r"""((?i:true|false)|\$\w+|--[a-z][a-z-]*(=\S*)?)(?![^\s"'])""")
+# Up to the colon before a password. An IPv6 address has colons too, and so has a port before a path with an @.
+_USER = re.compile(r"(?!\[[\da-fA-F:]+\])[^/:?\s]*:(?!(?:%port%|\0+)[/?]|\d+/([^@]*/)?@)")
+_QUERY_ITEM = re.compile(r"[?&](?:([^=&#]*)=(?=[^=&]))?([^&]+)")
 
-
-def redact(value: Any, hide: Hide = lambda *_: REDACTED, keys: re.Pattern[str] = _SECRET_KEY) -> Any:
-    """A copy without URL logins, query values, a command's secret options, or what is under one of the `keys`.
-
-    `${...}` interpolations name a secret without holding it, so they stay, as `%index%` and `%port%` do.
-    """
-
-    def hidden(text: str, name: str | None = None) -> str:
-        """`name` is that of a header or query item, which often holds something ordinary."""
-        is_sure = name is None or len(text) >= LONG or _SECRET_KEY.search(name) or _SECRET_PARAMETER.search(name)
-        return text if _NOT_LITERAL.search(text) else hide(text, bool(is_sure))
-
-    def in_url(url: str) -> str:
-        for login in (_PASSWORD, _LONE_LOGIN):
-            url = login.sub(lambda part: part[1] + hidden(part[2]), url)
-        return _QUERY_ITEM.sub(lambda item: item[1] + hidden(item[3], item[2] or ""), url)
-
-    def in_words(before: Any, word: Any) -> Any:
-        """In a list, an option's value is a whole word, spaces and all."""
-        name, sign, rest = str(word).partition("=")
-        if sign and _OPTION.fullmatch(name):
-            return f"{name}={hidden(rest)}"
-        is_value = _OPTION.fullmatch(str(before)) and re.match(f"(?!-){_NO_VALUE}", str(word), re.IGNORECASE)
-        return hidden(str(word)) if is_value else word
-
-    def walk(item: Any, key: str, under: str | None) -> Any:
-        under = under or (key if keys.search(key) else None)
-        if isinstance(item, dict):
-            return {name: walk(each, str(name), under) for name, each in item.items()}
-        if isinstance(item, list):
-            return [walk(in_words(*pair), key, under) for pair in itertools.pairwise(["", *item])]
-        if under and not isinstance(item, bool | None):
-            return hidden(str(item), key if under.lower().endswith("headers") else None)
-        if not isinstance(item, str):
-            return item
-        if key == "url" and "://" not in item:
-            return in_url(f"ws://{item}").removeprefix("ws://")
-        text = _URL.sub(lambda url: in_url(url[0]), item)
-        return _ARGUMENT.sub(lambda word: word[1] + word[2] + hidden(word[3]), text)
-
-    return walk(value, "", None)
+_CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_CONTROL = re.compile(f"[{_CONTROLS}]")
+# What quoting, colouring or line breaks may put between two characters of a secret, as it is or as a repr shows it.
+_FILLER = re.compile(
+    r"(?:(?:\x1b|\\x1b|\\u001b)\[[0-9;]*[A-Za-z]|\\(?:x[0189][0-9a-f]|u(?:00[01]|20[026])[0-9a-f]|[nrt])"
+    rf"""|[\\'"\n\t\u200b-\u200f{_CONTROLS}])"""
+)
 
 
-def secrets_in(value: Any, keys: re.Pattern[str] = _SECRET_KEY) -> set[str]:
-    """What `redact` would hide and is surely a secret, in the forms that a log might repeat it."""
+class Leaf(NamedTuple):
+    """A single value in nested settings. In a list, which may be a command, it has a `word_before`."""
+
+    key: str
+    value: Any
+    word_before: str | None = None
+
+
+class Span(NamedTuple):
+    """Where a text holds a secret. An unsure one, as in `?game=cartpole`, is hidden there and nowhere else."""
+
+    start: int
+    end: int
+    is_sure: bool = True
+
+
+def printable(text: str) -> str:
+    """Text that may come from the outside, as it can be shown or logged: with no known secret and no control code."""
+    return escape_controls(scrub(text))
+
+
+def escape_controls(text: str) -> str:
+    """They are spelled out and not dropped, so that what lay on their two sides never joins."""
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def holds_secret(text: str) -> bool:
+    """Whether a secret that this process knows is anywhere in the text."""
+    return any(occurrences(text, SECRETS))
+
+
+def scrub(text: str, secrets: Iterable[str] = SECRETS) -> str:
+    return blank(text, occurrences(text, secrets))
+
+
+def redact(value: Any, key: str = "") -> Any:
+    """A copy of a setting, or of nested settings, without what the rule calls a secret."""
+
+    def redacted(leaf: Leaf) -> Any:
+        spans = list(secret_spans(leaf))
+        return blank(str(leaf.value), spans) if spans else leaf.value
+
+    return map_leaves(value, redacted, key)
+
+
+def secrets_in(value: Any, key: str = "") -> set[str]:
+    """What `redact` would hide and is surely a secret."""
     found: set[str] = set()
 
-    def note(text: str, is_sure: bool) -> str:
-        if is_sure:
-            found.update((text, unquote(text), re.sub(r"^\w+ (?=\S+$)", "", text)))
-        return text
+    def note(leaf: Leaf) -> None:
+        found.update(str(leaf.value)[start:end] for start, end, is_sure in secret_spans(leaf) if is_sure)
 
-    redact(value, note, keys)
-    # Blanking every "1" or "on" would leave no readable message.
-    return {text for text in found if len(text) >= 4}
+    map_leaves(value, note, key)
+    return {text for text in found if REDACTED not in text}
 
 
-def scrub(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, REDACTED)
-    return text
+def map_leaves(value: Any, change: Callable[[Leaf], Any], key: str = "", word_before: str | None = None) -> Any:
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: map_leaves(item, change, f"{prefix}{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [
+            map_leaves(item, change, f"{prefix}{at}", str(value[at - 1]) if at else "") for at, item in enumerate(value)
+        ]
+    return change(Leaf(key, value, word_before))
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def secret_spans(leaf: Leaf) -> Iterator[Span]:
+    """The rule itself. Spans may overlap, where a text can be read in several ways."""
+    if isinstance(leaf.value, bool | None) or leaf.key.endswith(("_target_", "_object_")):
+        return
+    text = str(leaf.value)
+    for span in (*_named_span(leaf.key, text), *_url_spans(leaf.key, text), *_command_spans(text, leaf.word_before)):
+        if text[span.start : span.end] not in ("", "%index%", "%port%"):
+            yield span
+
+
+def _named_span(key: str, text: str) -> Iterator[Span]:
+    if _CONNECTION_NAME.search(key) or (is_secret_name(key) and not _ORDINARY_SETTING.fullmatch(f"{key}={text}")):
+        yield Span(0, len(text))
+    elif _HEADER.search(key):
+        yield Span(0, len(text), _is_sure(key.rstrip(".0123456789"), text))
+
+
+def _is_sure(name: str, text: str) -> bool:
+    """Headers and queries often hold something ordinary."""
+    return len(text) >= LONG or is_secret_name(name) or bool(_SECRET_PARAMETER.search(name))
+
+
+def _url_spans(key: str, text: str) -> Iterator[Span]:
+    lacks_scheme = "://" not in text and re.search(r"(^|\.)url(\.\d+)?$", key)
+    for url in re.finditer(r"^()(?=(\S*))" if lacks_scheme else r"\b(\w+)://(?=(\S*))", text):
+        start, end = url.span(2)
+        # Only within a longer text does a space end a password.
+        login_end = end if url.start() else len(text)
+        query_from = start
+        if user := _USER.match(text, start, login_end):
+            # A password may hold any character, so each @ may be the one that ends it.
+            ends = [at for at in range(user.end(), login_end) if text[at] == "@"]
+            yield from (Span(user.end(), at) for at in ends)
+            first_part = re.split(r"[/?#@]", text[user.end() :])[0]
+            if ends and not first_part.isdigit():
+                # A parser takes this for the port, and quotes it in its error.
+                yield Span(user.end(), user.end() + len(first_part))
+                query_from, end = ends[0], ends[-1] + len(text[ends[-1] :].split()[0])
+        # In a storage URL, such as abfs://container@account, a lone name is not a login.
+        if url[1] in ("", "ws", "wss", "http", "https", "tcp") and (lone := re.match(r"[^/@:?]+(?=:?@)", url[2])):
+            yield Span(start, start + lone.end())
+        for item in _QUERY_ITEM.finditer(text, query_from, end):
+            for value in (item[2], item[2].partition("#")[0]):
+                yield Span(item.start(2), item.start(2) + len(value), _is_sure(item[1] or "", value))
+
+
+def _command_spans(text: str, word_before: str | None) -> Iterator[Span]:
+    option = _ARGUMENT.fullmatch(f"{word_before} ")
+    if option and is_secret_name(option[2]) and not _NO_VALUE.match(text):
+        yield Span(0, len(text))
+    for argument in _ARGUMENT.finditer(text):
+        start, name = argument.end(), argument[1] or argument[2]
+        if not is_secret_name(name.rpartition(".")[2]) or _NO_VALUE.fullmatch(text[start:].strip("\"'")):
+            continue
+        if (word := _SHELL_WORD.match(text, start)) and not _NO_VALUE.fullmatch(word[0].strip("\"'")):
+            yield Span(*word.span())
+            # A list's item, or a quote that opens before the option, makes one word of it, spaces and all.
+            opening = text[: argument.start()][-1:]
+            if argument[1] and not opening and word_before is not None:
+                yield Span(start, len(text))
+            elif argument[1] and name.startswith("-") and opening in ("'", '"') and opening in text[start:]:
+                yield Span(start, text.index(opening, start))
+    for header in _QUOTED_HEADER.finditer(text):
+        if is_secret_name(header[1]) and header.start(2) > header.end(1) + 1 and not _NO_VALUE.search(header[2]):
+            yield Span(*header.span(2))
+
+
+def blank(text: str, spans: Iterable[Span]) -> str:
+    pieces, done = [], 0
+    for start, end, _ in sorted(spans):
+        if start > done or not pieces:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
+
+
+def occurrences(text: str, secrets: Iterable[str]) -> Iterator[Span]:
+    """Where the text repeats one of the secrets: whole, encoded, with filler in it, or cut short by a "..."."""
+    forms = [form for secret in tuple(secrets) for form in _forms(secret)]
+    yield from _matches(text, forms)
+    if forms and _FILLER.search(text):
+        bare_forms = [bare for form in forms if len(bare := _FILLER.sub("", form)) >= SHORTEST]
+        if found := list(_matches(_FILLER.sub("", text), bare_forms)):
+            skipped = {at for filler in _FILLER.finditer(text) for at in range(*filler.span())}
+            places = [at for at in range(len(text)) if at not in skipped]
+            yield from (Span(places[span.start], places[span.end - 1] + 1) for span in found)
+
+
+def _matches(text: str, forms: list[str]) -> Iterator[Span]:
+    cuts = [cut.span() for cut in re.finditer(r"(?<!\.)\.\.\.|\.\.\.(?!\.)", text)]
+    for form in forms:
+        yield from (Span(*found.span()) for found in re.finditer(re.escape(form), text))
+        for before, after in cuts:
+            head = text.find(form[:SHORTEST], max(before - len(form), 0), before)
+            if head >= 0 and form.startswith(text[head:before]):
+                yield Span(head, before)
+            tail = text.rfind(form[-SHORTEST:], after, after + len(form))
+            if tail >= 0 and form.endswith(text[after : tail + SHORTEST]):
+                yield Span(after, tail + SHORTEST)
+
+
+@functools.cache
+def _forms(secret: str) -> set[str]:
+    """The ways in which a log might repeat a secret."""
+    plain = {secret, _FILLER.sub("", secret), *secret.splitlines()}
+    with contextlib.suppress(ValueError):
+        plain.add(" ".join(shlex.split(secret)))
+    plain |= set(map(unquote, plain))
+    plain |= {re.sub(r"^\w+ (?=\S+$)", "", text) for text in plain}
+    forms: set[str] = set()
+    for text in plain:
+        if len(text) >= SHORTEST:
+            raw = text.encode(errors="replace")
+            forms |= {text, quote(raw, safe=""), quote_plus(raw), json.dumps(text)[1:-1], repr(raw)[2:-1]}
+    return forms

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +26,33 @@ from .config.algorithm import Algorithm, Shell
 from .learners.build import build_model
 from .learners.feed import Fed
 from .runs import archives
-from .runs.card import check_messages, enter_project, recipe_of
+from .runs.card import check_messages, enter_project, recipe_of, with_secrets
 from .runs.locating import policy_file
 
 
-def load_policy(run: str | os.PathLike[str], which: str | int = "last", env: type[Env] | None = None) -> "Policy":
+def load_policy(
+    run: str | os.PathLike[str],
+    which: str | int = "last",
+    env: type[Env] | None = None,
+    secrets: Mapping[str, Any] | None = None,
+) -> "Policy":
     """The `last` or `best` policy of a run, or a checkpoint by its step count. `run` is a folder or a URL.
 
-    `env` is the Env class, if it can no longer be imported under the run's `env.id`.
+    `env` is the Env class, if it can no longer be imported under the run's `env.id`. `secrets` gives settings that
+    were not stored, as in `{"env.wrappers.0.password": ...}`.
     """
     with contextlib.ExitStack() as stack:
         _, file = policy_file(os.fspath(run), str(which), stack)
-        card = archives.read(file)
+        card = with_secrets(archives.read(file), secrets or {})
         recipe = recipe_of(card, env) if card["messages"] else None
         enter_project(recipe, card["project"], stack)
         if recipe:
             check_messages(card, recipe)
-        return Policy(*rebuild(file), recipe, card)
+        return Policy(*rebuild(file, card), recipe, card)
 
 
-def rebuild(file: Path) -> tuple[Any, bool]:
+def rebuild(file: Path, card: dict[str, Any]) -> tuple[Any, bool]:
     """The SB3 model, built from its card and given its weights, and whether its algorithm is a built-in one."""
-    card = archives.read(file)
     algorithm, env = Algorithm(card["algo"]), fit(Shell(*map(load_space, card["spaces"])))
     shell = Shell(env.observation_space, env.action_space).vectorised()
     # It will not train, so it needs no buffer worth the name.

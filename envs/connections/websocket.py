@@ -34,7 +34,8 @@ class WebSocketConnection(JsonConnection):
             url, valid = None, False
         if not (url and valid):
             shown = redact({"url": given})["url"]
-            raise GymwireError(f"env.connection.url must look like ws://HOST:PORT or wss://HOST, not {shown}.")
+            advice = " In a login, write / as %2F, ? as %3F and # as %23." if "@" in str(given) else ""
+            raise GymwireError(f"env.connection.url must look like ws://HOST:PORT or wss://HOST, not {shown}.{advice}")
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
         self._secure = url.scheme == "wss"
         headers = self._connection_info.get("headers") or {}

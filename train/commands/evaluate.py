@@ -7,15 +7,15 @@ from typing import Any
 from pydantic import Field
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import redact
+from ...envs.redaction import REDACTED, redact
 from ...workers.pool import Pool
-from ..config.job_config import JobConfig
+from ..config.job_config import JobConfig, leaves
 from ..config.overrides import parse, take
 from ..config.preflight import check_env, check_workers, users_code
 from ..config.settings import Section, Settings, validate
 from ..connect import open_pool
 from ..display import say, show_table
-from ..runs.card import check_messages, check_spaces, enter_project
+from ..runs.card import check_messages, check_spaces, enter_project, with_secrets
 from ..runs.folder import durable, replacing, write_json
 from ..runs.locating import name_of, policy_file
 from ..scoring import score, step_limit
@@ -45,7 +45,10 @@ def main(words: list[str]) -> int:
         folder, file = policy_file(options.run, options.policy, stack)
         project = folder.about()["project"]
         config = JobConfig.from_stored(
-            folder.config.read_text("utf-8"), [*map(parse, _HERE), *overrides], tuple(Options.model_fields)
+            folder.config.read_text("utf-8"),
+            [*map(parse, _HERE), *overrides],
+            tuple(Options.model_fields),
+            unused=("algo", "callbacks"),
         )
         for key in config.changed:
             if not key.startswith(("env.", "eval.", "workers.", "ray.", "storage")):
@@ -64,10 +67,12 @@ def main(words: list[str]) -> int:
         from ..policy import rebuild
         from ..runs import archives
 
-        card = archives.read(file)
+        card = with_secrets(archives.read(file), {})
+        lacking = {key for key, value in leaves(card["algo"], "algo") if REDACTED in str(value)}
+        card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
         check_messages(card, settings.env)
         check_env(settings.env, not settings.ray.address)
-        model, built_in = rebuild(file)
+        model, built_in = rebuild(file, card)
         watch = Watch()
         pool = open_pool(settings, watch, stack)
         check_spaces(card, pool)

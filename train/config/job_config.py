@@ -1,9 +1,11 @@
 """One job's config: validated for use, and redacted for showing and storing."""
 
 import copy
+import functools
+import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -12,39 +14,41 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import LONG, REDACTED, SECRET_ARGUMENT, redact, scrub, secrets_in
+from ...envs.redaction import REDACTED, SECRETS, SHORTEST, Leaf, holds_secret, map_leaves, secrets_in
 from .compose import is_group
+from .interpolations import FROM_VARIABLE, secrets_in_variables, without_literal_secrets
 from .overrides import apply
 from .settings import Settings, fields_of, validate
 
-# Everything that has been a secret in this process. Commands scrub what they print with it.
-SECRETS: list[str] = []
-
-_MAY_HOLD_SECRETS = ("env.connection", "env.launch", "env.kwargs", "storage")
-_VARIABLE = re.compile(r"""\$\{\s*oc\.env:\s*['"]?(\w+)""")
-_ADDRESS = re.compile(r"\d{1,5}|(localhost|\d+(\.\d+){3})(:\d+)?")
-
 
 class JobConfig:
-    """`lenient` leaves an interpolation that cannot be resolved here, for a job that will run elsewhere."""
+    """`lenient` leaves an interpolation that cannot be resolved here, for a job that will run elsewhere.
 
-    def __init__(self, config: DictConfig, lenient: bool = False, other_keys: tuple[str, ...] = ()) -> None:
+    The sections in `unused` may lack their secrets.
+    """
+
+    def __init__(
+        self, config: DictConfig, lenient: bool = False, other_keys: tuple[str, ...] = (), unused: tuple[str, ...] = ()
+    ) -> None:
         setup_globals()
         self._written = _with_defaults(OmegaConf.to_container(config))
-        if hidden := [key for key, value in leaves(self._written) if REDACTED in str(value)]:
-            again = " ".join(f"{key}=..." for key in hidden)
-            raise GymwireError(f"The run's secrets were not stored. Give them again: {again}")
-        self._resolved = _resolve(self._written, lenient)
-        env = self._resolved["env"] if isinstance(self._resolved["env"], dict) else {}
-        self._secrets = secrets_in([env.get("connection"), env.get("launch"), self._resolved["storage"]])
-        self._secrets |= secrets_in(env.get("kwargs"), SECRET_ARGUMENT)
-        SECRETS[:] = {*SECRETS, *self._secrets, *_secrets_in_variables(self._written)}
+        self._secret_variables: set[str] = set()
+        for key, value in leaves(self._written):
+            for name, secrets in secrets_in_variables(Leaf(key, value)).items():
+                SECRETS.update(secrets)
+                self._secret_variables.update([name] if secrets else [])
+        self._resolved = _resolve(self._written, lenient, unused)
+        self._secrets = secrets_in(self._resolved)
+        SECRETS.update(self._secrets)
+        self._ask_for_secrets(unused)
         # For a stored config, the keys that the overrides gave another value.
         self.changed: list[str] = []
         self.settings = validate(Settings, self._resolved, other_keys)
 
     @classmethod
-    def from_stored(cls, text: str, overrides: Sequence[Override], other_keys: tuple[str, ...] = ()) -> "JobConfig":
+    def from_stored(
+        cls, text: str, overrides: Sequence[Override], other_keys: tuple[str, ...] = (), unused: tuple[str, ...] = ()
+    ) -> "JobConfig":
         config = OmegaConf.create(text)
         assert isinstance(config, DictConfig)
         for group in filter(is_group, overrides):
@@ -54,9 +58,13 @@ class JobConfig:
             )
         before = dict(leaves(_with_defaults(OmegaConf.to_container(config))))
         apply(config, overrides)
-        job = cls(config, other_keys=other_keys)
-        after = dict(leaves(job._written))
-        job.changed = [key for key in before | after if before.get(key) != after.get(key)]
+        job = cls(config, other_keys=other_keys, unused=unused)
+        after, resolved = dict(leaves(job._written)), dict(leaves(job._resolved))
+        job.changed = [
+            key
+            for key in before | after
+            if before.get(key) != after.get(key) and not _fills_in(before.get(key), after.get(key), resolved.get(key))
+        ]
         return job
 
     def relocated(self, output: str, storage: str | None) -> "JobConfig":
@@ -64,12 +72,49 @@ class JobConfig:
 
     def stored(self) -> str:
         """YAML with every default filled in, `${...}` as it was written, and no secret."""
-        shown = copy.deepcopy(self._written)
-        env = shown["env"]
-        env["connection"], shown["storage"] = redact(env["connection"]), redact(shown["storage"])
-        for key in ("launch", "kwargs"):
-            env[key] = _each_text(redact(env[key], keys=SECRET_ARGUMENT), lambda text: scrub(text, self._secrets))
-        return OmegaConf.to_yaml(shown)
+        return OmegaConf.to_yaml(self._stored_values())
+
+    def standalone(self, section: str) -> Any:
+        """A section for storing apart from the rest: resolved, except where that would show a secret."""
+        stored = dict(leaves(self._stored_values()))
+
+        def shown(leaf: Leaf) -> Any:
+            as_stored = stored.get(leaf.key)
+            is_secret = without_literal_secrets(leaf, ()) != leaf.value or holds_secret(str(leaf.value))
+            if not (is_secret or as_stored == REDACTED):
+                return leaf.value
+            if as_stored is not None and str(as_stored).count("${") == str(as_stored).count(FROM_VARIABLE):
+                return as_stored
+            # It is a copy of another setting, which will not be there to read.
+            value = leaf.value
+            for name in sorted(self._secret_variables, key=lambda name: -len(os.environ.get(name, ""))):
+                if holds_secret(secret := os.environ.get(name, "")) and secret in str(value):
+                    value = str(value).replace(secret, f"{FROM_VARIABLE}{name}}}")
+            return without_literal_secrets(leaf._replace(value=value), self._secrets)
+
+        values = functools.reduce(operator.getitem, section.split("."), self._resolved)
+        return map_leaves(values, shown, section)
+
+    def _stored_values(self) -> dict[str, Any]:
+        all_text = str(self._written)
+
+        def shown(leaf: Leaf) -> Any:
+            # Text is searched for copies of secrets. A number may equal one by chance, unless `${...}` copies it.
+            is_copied = re.search(rf"[{{.]{re.escape(leaf.key.rpartition('.')[2])}\}}", all_text)
+            if is_copied and str(leaf.value) in self._secrets and len(str(leaf.value)) >= SHORTEST:
+                return REDACTED
+            return without_literal_secrets(leaf, self._secrets)
+
+        return map_leaves(self._written, shown)
+
+    def _ask_for_secrets(self, unused: tuple[str, ...]) -> None:
+        lacking = [key for key, value in leaves(self._resolved) if REDACTED in str(value)]
+        if needed := [key for key in lacking if key.partition(".")[0] not in unused]:
+            # A `${...}` copy is filled in with its source.
+            written = dict(leaves(self._written))
+            keys = [key for key in needed if REDACTED in str(written.get(key))] or needed
+            again = " ".join(f"{key}=..." for key in keys)
+            raise GymwireError(f"The run's secrets were not stored. Give them again: {again}")
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -81,29 +126,12 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _secrets_in_variables(written: dict[str, Any]) -> Iterator[str]:
-    """The values of the variables that the config names. Addresses are spared, since errors need to show them."""
-    for key, text in leaves(written):
-        for use in _VARIABLE.finditer(str(text)) if key.startswith(_MAY_HOLD_SECRETS) else ():
-            value, before, after = os.environ.get(use[1], ""), text[: use.start()], text[use.end() :]
-            stands_for_host = (
-                key.endswith(".host")
-                or use[1].upper().endswith(("HOST", "HOSTNAME"))
-                or (re.search(r"://([^/\s]*@)?$", before) and not re.match(r"[^/\s]*@", after))
-            )
-            if re.fullmatch(r"\w+://\S+", value):
-                segments = value.partition("?")[0].split("/")[3:] if key != "storage" else []
-                yield from secrets_in([value, {"secret": [part for part in segments if len(part) >= LONG]}])
-            elif not (_ADDRESS.fullmatch(value) or (stands_for_host and re.fullmatch(r"[\w.:-]+", value))):
-                yield from secrets_in({"secret": value})
-
-
-def _each_text(value: Any, change: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _each_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_each_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+def _fills_in(stored: Any, given: Any, resolved: Any) -> bool:
+    """Whether an override is the stored value again, with something in the place of each secret."""
+    if given is None or REDACTED not in str(stored):
+        return False
+    parts = re.split(rf"\$\{{[^{{}}]*{REDACTED}[^{{}}]*\}}|{REDACTED}", stored)
+    return any(re.fullmatch(".*".join(map(re.escape, parts)), str(value), re.DOTALL) for value in (given, resolved))
 
 
 def _with_defaults(values: Any) -> dict[str, Any]:
@@ -121,12 +149,14 @@ def _with_defaults(values: Any) -> dict[str, Any]:
     return values
 
 
-def _resolve(values: dict[str, Any], lenient: bool) -> dict[str, Any]:
+def _resolve(values: dict[str, Any], lenient: bool, unused: Collection[str]) -> dict[str, Any]:
     try:
         config = OmegaConf.create(values)
-        for key, value in leaves(values) if lenient else ():
-            if "${oc.env:" in str(value) and OmegaConf.select(config, key, throw_on_resolution_failure=False) is None:
-                OmegaConf.update(config, key, "ws://set-on-the-cluster" if key.endswith("url") else "1")
+        for key, value in leaves(values):
+            may_lack = FROM_VARIABLE in str(value) and (lenient or key.partition(".")[0] in unused)
+            if may_lack and OmegaConf.select(config, key, throw_on_resolution_failure=False) is None:
+                on_cluster = "ws://set-on-the-cluster" if key.endswith("url") else "1"
+                OmegaConf.update(config, key, on_cluster if lenient else REDACTED)
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise GymwireError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

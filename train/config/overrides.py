@@ -8,9 +8,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ...envs.errors import GymwireError
+from ...envs.redaction import SECRETS, redact, secrets_in
 
 _KEY = re.compile(r"[+~]{0,2}[\w.@/$-]+", re.ASCII)
 
@@ -19,7 +20,7 @@ def parse(argument: str) -> Override:
     """Text that Hydra would want quoted, such as Chinese or a URL with a query, is taken as it is."""
     key, equals, value = argument.partition("=")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
-        raise GymwireError(f"Cannot read the argument {key!r}. Write each one as key=value, or see --help.")
+        raise GymwireError(f"Cannot read the argument {redact(key)!r}. Write each one as key=value, or see --help.")
     if re.fullmatch(r"\([^()]*,[^()]*\)", value):
         raise GymwireError(f"Write {key} with square brackets, as in {key}=[3,4], or quote it if it is text.")
     attempts = [argument]
@@ -27,9 +28,13 @@ def parse(argument: str) -> Override:
         attempts.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
     for attempt in attempts:
         try:
-            return OverridesParser.create().parse_overrides([attempt])[0]
+            override = OverridesParser.create().parse_overrides([attempt])[0]
         except HydraException:
-            pass
+            continue
+        if not override.is_sweep_override():
+            # Some never reach a config, such as the URL of resume=, or those that submit only passes on.
+            SECRETS.update(text for text in secrets_in(override.value(), override.key_or_group) if "${" not in text)
+        return override
     # The value is not repeated, since it may be a secret.
     raise GymwireError(f"Cannot read the value of {key}. Check its brackets, and quote the text in it, as in ['a=b'].")
 
@@ -77,5 +82,8 @@ def apply(config: DictConfig, overrides: Sequence[Override]) -> None:
                 old = OmegaConf.select(config, key, throw_on_resolution_failure=False)
                 merge = isinstance(value, dict) and OmegaConf.is_dict(old)
                 OmegaConf.update(config, key, value, merge=merge, force_add=True)
+        except GrammarParseError:
+            # Its message quotes a part of the value, which may be a secret.
+            raise GymwireError(f"{key} has a ${{ that starts no valid interpolation. As text, write \\${{.") from None
         except (OmegaConfBaseException, TypeError, ValueError) as error:
             raise GymwireError(f"Cannot change {key}: {str(error).splitlines()[0]}.") from None

@@ -4,23 +4,21 @@ import contextlib
 import itertools
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-
 from ...envs.env import Env
-from ...envs.errors import GymwireError
+from ...envs.errors import GymwireError, suggest
 from ...envs.imports import NotFound
 from ...envs.recipe import EnvRecipe
+from ...envs.redaction import REDACTED, map_leaves
 from ...envs.spaces.fitting import Fitted
 from ...envs.spaces.schema import schema_of
 from ...envs.spaces.storage import dump_space, load_space
 from ...workers.pool import Pool
-from ..config.job_config import JobConfig
-
-_FROM_ENVIRONMENT = "${oc.env:"
+from ..config.interpolations import with_variables
+from ..config.job_config import JobConfig, leaves
 
 
 def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
@@ -32,23 +30,35 @@ def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
 
 
 def write_card(config: JobConfig, pool: Pool) -> dict[str, Any]:
-    settings, written = config.settings, yaml.safe_load(config.stored())["env"]["wrappers"]
-    typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "wrappers", "max_episode_steps"})
+    settings = config.settings
+    typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "max_episode_steps"})
     return {
-        "algo": settings.algo,
+        "algo": config.standalone("algo"),
         "normalize": settings.normalize,
-        "env": env | {"wrappers": written} if _FROM_ENVIRONMENT in str(written) else env,
+        "env": env | {"wrappers": config.standalone("env.wrappers")},
         "project": os.getcwd(),
         "messages": typed and schema_of(typed).fields(),
         "spaces": unfitted_spaces(pool),
     }
 
 
+def with_secrets(card: dict[str, Any], secrets: Mapping[str, Any]) -> dict[str, Any]:
+    """The card with its variables read and `secrets` put in by key. A secret that neither gives stays `REDACTED`."""
+    settings = with_variables({"algo": card["algo"], "env": card["env"]})
+    keys = [key for key, _ in leaves(settings)]
+    for key in secrets.keys() - keys:
+        raise GymwireError(f"secrets has {key}, which is no setting of this policy. {suggest(key, keys)}")
+    return card | map_leaves(settings, lambda leaf: secrets.get(leaf.key, leaf.value))
+
+
 def recipe_of(card: dict[str, Any], env: type[Env] | None) -> EnvRecipe:
-    values: Any = card["env"]
-    if _FROM_ENVIRONMENT in str(values):
-        values = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-    return EnvRecipe(**values | ({"id": env} if env else {}))
+    """`card` has been through `with_secrets`."""
+    if lacking := [key for key, value in leaves(card["env"], "env") if REDACTED in str(value)]:
+        again = ", ".join(f'"{key}": ...' for key in lacking)
+        raise GymwireError(
+            f"The wrappers' secrets were not stored. Pass secrets={{{again}}}, or set the variables they came from."
+        )
+    return EnvRecipe(**card["env"] | ({"id": env} if env else {}))
 
 
 def enter_project(recipe: EnvRecipe | None, project: str, stack: contextlib.ExitStack) -> None:
