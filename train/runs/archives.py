@@ -22,6 +22,7 @@ from ...workers.batches import by_key
 from ...workers.heads import observation_statistics
 from ..learners.off_policy import mark_cut
 from .folder import FORMAT, check_format, replacing
+from .pickled_secrets import save_without_secrets
 
 CARD, STATE = "gymwire/policy.json", "gymwire/state.json"
 _COUNTERS = (
@@ -43,7 +44,7 @@ def save(path: Path, model: BaseAlgorithm, card: dict[str, Any], job_state: dict
         for name, running in _statistics(model).items()
     }
     with replacing(path) as file:
-        model.save(file)  # pyright: ignore[reportArgumentType]
+        save_without_secrets(model, file)
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(CARD, json.dumps(card, ensure_ascii=False))
             if job_state is not None:
