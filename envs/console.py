@@ -14,6 +14,7 @@ from .connections.base import Connection
 from .env import Env, explain
 from .errors import ConnectionFault, GymwireError, suggest
 from .messages import Action, ActionManager, Frame, Observe, ObserveManager
+from .redaction import printable
 from .threads import DaemonThread
 
 
@@ -44,7 +45,7 @@ class ConsoleConnection(Connection):
 
     async def send(self, data: Frame) -> None:
         if data["action_type"] != "env.reset":
-            print(data.get("text", data), flush=True)
+            print(printable(str(data.get("text", data))), flush=True)
 
     async def read(self) -> Frame:
         line = await self._thread.call(input, self._connection_info.get("prompt", "> "))
@@ -71,19 +72,20 @@ def play(env: Env, seed: int | None = None) -> None:
 def drive(session: ConnectedEnv) -> None:
     """The same, for an env whose episode has begun."""
     print(session.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
-    print(repr(session.observe))
+    print(printable(repr(session.observe)))
     try:
         while True:
             try:
                 action = _typed_action(input("action> "), session.env.actions())
             except GymwireError as error:
-                print(error)
+                print(printable(str(error)))
                 continue
             _, reward, terminated, truncated, _ = session.step(action)
-            print(f"{session.observe!r}  reward={reward:g}")
+            print(printable(f"{session.observe!r}  reward={reward:g}"))
             if terminated or truncated:
                 session.reset()
-                print(f"The episode {'ended' if terminated else 'ran out of time'}. A new one: {session.observe!r}")
+                ending = "ended" if terminated else "ran out of time"
+                print(printable(f"The episode {ending}. A new one: {session.observe!r}"))
     except (EOFError, ConnectionFault) as error:
         if not isinstance(error.__cause__ or error, EOFError):
             raise

@@ -16,15 +16,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from ..envs.errors import ConnectionFault, GymwireError
-from ..envs.redaction import scrub
-from .config.job_config import SECRETS
+from ..envs.redaction import printable
 
 LINE_EVERY_S = 5
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 def say(text: str, error: bool = False) -> None:
-    print(scrub(text, SECRETS), file=sys.stderr if error else sys.stdout, flush=True)
+    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def report_failure(error: BaseException) -> None:
@@ -51,7 +50,7 @@ def command_line(command: str, *arguments: str) -> str:
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(*headings, box=box.SIMPLE_HEAD)
     for row in rows:
-        table.add_row(*(scrub(str(cell), SECRETS) for cell in row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     # Wide enough that a path is never cut or wrapped.
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..envs.redaction import scrub
+from ..envs.redaction import escape_controls, printable
 from ..workers.replica import Fault
 from ..workers.worker import News
-from .config.job_config import SECRETS
 from .display import say
 
 # Each kind of fault is printed at most this often. All are counted.
@@ -44,11 +43,11 @@ class Watch:
             for name, text in news.output.items():
                 (self._folder / "simulators").mkdir(exist_ok=True)
                 with (self._folder / "simulators" / f"{name}.log").open("a", encoding="utf-8") as file:
-                    file.write(scrub(text, SECRETS))
+                    file.write(printable(text))
         for number, place in news.moved.items():
             say(f"Worker {number} is now on {place}", error=True)
         for fault in news.faults:
-            fault = fault._replace(message=scrub(fault.message, SECRETS))
+            fault = fault._replace(kind=escape_controls(fault.kind), message=printable(fault.message))
             self.by_kind[fault.kind] += 1
             self.by_place[fault.where] += 1
             self.on_fault(fault)

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import Field
 
 from ...envs.errors import GymwireError
+from ...envs.redaction import printable
 from ..config.overrides import parse, take
 from ..config.preflight import build_callbacks, preflight
 from ..config.settings import Section, validate
@@ -104,7 +105,7 @@ async def _stream(client: Any, job: str) -> None:
     # If the stream breaks, the job's status says whether anything was missed.
     with contextlib.suppress(RuntimeError, ClientError):
         async for text in client.tail_job_logs(job):
-            print(text, end="", flush=True)
+            print(printable(text), end="", flush=True)
 
 
 def _exit_status(client: Any, job: str) -> int:

@@ -20,6 +20,7 @@ from stable_baselines3.common.logger import (
 )
 from tensorboard.compat.proto.summary_pb2 import Summary  # pyright: ignore[reportAttributeAccessIssue]
 
+from ...envs.redaction import escape_controls, printable
 from ...workers.replica import Fault
 from ...workers.rollouts import Episode
 from .folder import write_text
@@ -100,6 +101,16 @@ class TensorBoard(TensorBoardOutputFormat):
             super().write({key: values[key] for key in others}, dict.fromkeys(others, ("",)), step)
 
 
+class PrintableLogger(Logger):
+    """Callbacks may record text from the outside, or their own arguments."""
+
+    def record(self, key: str, value: Any, exclude: str | tuple[str, ...] | None = None) -> None:
+        super().record(escape_controls(key), printable(value) if isinstance(value, str) else value, exclude)
+
+    def record_mean(self, key: str, value: float | None, exclude: str | tuple[str, ...] | None = None) -> None:
+        super().record_mean(escape_controls(key), value, exclude)
+
+
 class Logs:
     """`mark`, if given, is a `mark()` of an earlier process. Whatever was logged after it is dropped."""
 
@@ -116,7 +127,7 @@ class Logs:
         self._progress = ProgressCsv(folder / "progress.csv", mark.get("progress.csv", 0))
         self._board = TensorBoard(str(folder))
         writers: list[KVWriter] = [self._progress, self._board]
-        self.logger = Logger(str(folder), [*writers, HumanOutputFormat(sys.stdout)] if verbose else writers)
+        self.logger = PrintableLogger(str(folder), [*writers, HumanOutputFormat(sys.stdout)] if verbose else writers)
 
     def episode(self, step: int, episode: Episode) -> None:
         self._episodes.write(
