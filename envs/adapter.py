@@ -12,18 +12,19 @@ from typing import Any
 
 import gymnasium
 
-from .connections.base import JsonConnection
+from .connections.base import JsonConnection, UnaskedFrame
 from .connections.lines import ProcessConnection
 from .env import Env
 from .errors import FAULTS, ConnectionFault, GymwireError, ProtocolError, as_fault, brief
 from .imports import names_in
 from .loop import wait
 from .messages import Action, Frame, Observe
+from .outcomes import flag, refuse_near_misses
+from .pairing import QUIET_S, Pairing
 from .spaces.schema import schema_of
 
 CONNECT_TIMEOUT_S = 10
-# How long a new connection is watched for frames that nobody asked for.
-QUIET_S = 0.1
+MAX_REMEMBERED_FRAMES = 256
 # Dozens of programs that start at once starve each other past their deadlines, so they take turns.
 _STARTING_PROGRAMS = asyncio.Semaphore(max(os.cpu_count() or 1, 4))
 
@@ -46,8 +47,16 @@ class ConnectedEnv(gymnasium.Env):
         self._terminated = _hook(env, "terminated")
         self._truncated = _hook(env, "truncated")
         self.has_reward = self._reward is not None
+        # Whether a connection of the user's may be read early, to find a frame that nobody asked for.
+        self.reads_ahead = False
         self._connected = False
+        self._pairing: Pairing | None = None
         self._seen_quiet = False
+        self._unasked: UnaskedFrame | None = None
+        # The attributes that `Env.connect` has assigned.
+        self._session_names: set[str] = set()
+        # The tag and keys of each kind of frame that has been searched for near misses.
+        self._checked_keys: set[tuple[str, ...]] = set()
         for problem in self.schema.unobservable:
             warnings.warn(f"{problem} It is left out of the observation.", stacklevel=2)
 
@@ -66,8 +75,8 @@ class ConnectedEnv(gymnasium.Env):
         reward = self._reward(self.observe, message) if self._reward else frame.get("reward", 0.0)
         if not (isinstance(reward, float | int | Real) and math.isfinite(reward)):
             raise ProtocolError(f"The reward must be a finite number, not {brief(reward)}.")
-        terminated = bool(self._terminated(self.observe)) if self._terminated else _flag(frame, "terminated")
-        truncated = bool(self._truncated(self.observe)) if self._truncated else _flag(frame, "truncated")
+        terminated = bool(self._terminated(self.observe)) if self._terminated else flag(frame, "terminated")
+        truncated = bool(self._truncated(self.observe)) if self._truncated else flag(frame, "truncated")
         return observation, float(reward), terminated, truncated, info
 
     def close(self) -> None:
@@ -77,18 +86,31 @@ class ConnectedEnv(gymnasium.Env):
         if self._connected:
             wait(disconnect(), self.timeout_s)
 
-    def refuse_unasked(self) -> None:
-        """An Env with a `step` of its own may expect several frames for one action."""
-        if self.env.connection.unread and type(self.env).step is Env.step:
-            raise self.env.connection.unasked()
+    def confirm_pairing(self) -> None:
+        """Wait until it is clear that each reply so far has answered its own request, or raise `UnaskedFrame`."""
+        if self._pairing and not self._unasked:
+            try:
+                wait(self._pairing.confirm(self.timeout_s))
+            except UnaskedFrame as error:
+                self._unasked = error
+        if self._unasked:
+            raise self._unasked
+
+    def take_connection(self, other: "ConnectedEnv") -> None:
+        """Go on with another's open connection, and with all that its Env's `connect` has set. Call `reset` next."""
+        if other._connected:
+            for name in other._session_names & vars(other.env).keys():
+                setattr(self.env, name, getattr(other.env, name))
+            self._session_names, self._pairing, other._pairing = other._session_names, other._pairing, None
+            self._connected, self._seen_quiet, other._connected = True, True, False
 
     def _read(self, frame: Frame) -> tuple[Any, dict[str, Any]]:
         self.observe = self.env.parse(frame)
-        if "done" in frame and not self._terminated:
-            raise ProtocolError(
-                'A frame has the key "done", which does not say why the episode ended. Send "terminated" (it is over) '
-                f'or "truncated" (it ran out of time), or define {type(self.env).__name__}.terminated(self, observe).'
-            )
+        if (keys := (frame["observe_type"], *frame)) not in self._checked_keys:
+            computed = [name for name in ("reward", "terminated", "truncated") if _hook(self.env, name)]
+            refuse_near_misses(frame, self.env, computed)
+            if len(self._checked_keys) < MAX_REMEMBERED_FRAMES:
+                self._checked_keys.add(keys)
         info = frame.get("info") or {}
         if not isinstance(info, dict):
             raise ProtocolError(f'A frame\'s "info" must be an object, not {brief(info)}.')
@@ -98,26 +120,35 @@ class ConnectedEnv(gymnasium.Env):
     async def _first_frame(self, seed: int | None) -> Frame:
         starts_a_program = not self._connected and isinstance(self.env.connection, ProcessConnection)
         async with _STARTING_PROGRAMS if starts_a_program else contextlib.nullcontext():
-            return await self._guarded(self.env.reset, seed)
+            return await self._guarded(self.env.reset, seed, starts=True)
 
-    async def _guarded(self, request: Callable[[Any], Awaitable[Frame]], argument: Any) -> Frame:
+    async def _guarded(self, request: Callable[[Any], Awaitable[Frame]], argument: Any, starts: bool = False) -> Frame:
         try:
-            if not self._connected:
-                await self._connect()
+            pairing = self._pairing or await self._connect()
+            if pairing.has_frame():
+                await pairing.confirm(self.timeout_s)
+            if pairing.has_spoilt_episode and not starts:
+                raise ConnectionFault(f"{self.env.connection} answers unasked. Give it queues_frames = False")
+            pairing.has_spoilt_episode = False
+            pairing.asking()
             async with asyncio.timeout(self.timeout_s):
                 frame = await request(argument)
+            pairing.answered()
             if not self._seen_quiet:
-                await self._expect_silence()
-            return frame
+                await pairing.confirm_first(self.timeout_s)
+                self._seen_quiet = True
         except BaseException as error:
             # A late reply would be paired with the next action, so a connection that failed is never reused.
             self._disconnect()
+            if isinstance(error, UnaskedFrame):
+                self._unasked = error
             if isinstance(error, FAULTS) and not isinstance(error, ConnectionFault):
                 raise as_fault(error, self.timeout_s) from error
             raise
+        return await self._guarded(request, argument, starts) if pairing.has_spoilt_episode else frame
 
-    async def _connect(self) -> None:
-        self._connected = True
+    async def _connect(self) -> Pairing:
+        self._connected, before = True, dict(vars(self.env))
         # A wrong address should fail soon, unless the user has asked for more patience than the default.
         timeout_s = self.timeout_s if self.timeout_s > Env.timeout_s else min(self.timeout_s, CONNECT_TIMEOUT_S)
         try:
@@ -126,17 +157,16 @@ class ConnectedEnv(gymnasium.Env):
         except FAULTS as error:
             reason = as_fault(error, timeout_s)
             raise ConnectionFault(f"could not connect to {self.env.connection}: {reason}", "unreachable") from error
+        self._session_names = _assigned_by_connect(self.env, before)
         if not self._seen_quiet and isinstance(self.env.connection, JsonConnection):
             await asyncio.sleep(QUIET_S)
-
-    async def _expect_silence(self) -> None:
-        """A greeting that came late was just taken for the first reply. If so, the real one arrives now."""
-        if isinstance(self.env.connection, JsonConnection):
-            await asyncio.sleep(QUIET_S)
-            self.refuse_unasked()
-        self._seen_quiet = True
+        self._pairing = Pairing(self.env.connection, self.reads_ahead)
+        return self._pairing
 
     def _disconnect(self) -> None:
+        if self._pairing:
+            self._pairing.close()
+            self.reads_ahead, self._pairing = self.reads_ahead and not self._pairing.makes_frames_up, None
         if self._connected:
             self._connected = False
             # A connection that never opened may not be able to close, and that must not hide why it failed.
@@ -172,8 +202,8 @@ def _hook(owner: object, name: str) -> Callable[..., Any] | None:
     return hook if callable(hook) else None
 
 
-def _flag(frame: Frame, key: str) -> bool:
-    value = frame.get(key)
-    if value not in (None, False, True):
-        raise ProtocolError(f'A frame\'s "{key}" must be true or false, not {brief(value)}.')
-    return bool(value)
+def _assigned_by_connect(env: Env, before: dict[str, Any]) -> set[str]:
+    """The code is read too, since a counter that `connect` sets to the 0 that it already held shows no change."""
+    methods = [vars(ancestor)["connect"] for ancestor in type(env).__mro__ if "connect" in vars(ancestor)]
+    written = {name for method in methods for name in names_in(inspect.unwrap(method).__code__, "STORE_ATTR")}
+    return written | {name for name, value in vars(env).items() if name not in before or before[name] is not value}

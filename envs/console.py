@@ -14,7 +14,7 @@ from .connections.base import Connection
 from .env import Env, explain
 from .errors import ConnectionFault, GymwireError, suggest
 from .messages import Action, ActionManager, Frame, Observe, ObserveManager
-from .redaction import printable
+from .scrubbing import printable
 from .threads import DaemonThread
 
 
@@ -36,6 +36,8 @@ class ConsoleOutput(Action):
 
 class ConsoleConnection(Connection):
     """Prints each action and reads a line in reply. `connection_info`: optionally `prompt`."""
+
+    queues_frames = False
 
     async def connect(self) -> None:
         self._thread = DaemonThread()

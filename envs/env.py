@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import ValidationError
 
-from .connections.base import Connection
+from .connections.base import Connection, UnaskedFrame
 from .errors import GymwireError, ProtocolError, brief, suggest
 from .messages import OUTCOME_KEYS, Action, Frame, Message, Observe, tag_of
 
@@ -77,7 +77,7 @@ class Env:
         """Send one frame and read one."""
         connection = self.connection
         if connection.unread:
-            raise connection.unasked()
+            raise UnaskedFrame.on(connection, connection.unread[0])
         await connection.send(request)
         return await connection.read()
 

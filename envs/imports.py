@@ -1,5 +1,7 @@
 """Finding what a config, or a user's code, names."""
 
+import contextlib
+import contextvars
 import dis
 import hashlib
 import importlib
@@ -10,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from .errors import GymwireError, suggest
 from .old_gym import gym_importable
@@ -18,6 +20,27 @@ from .old_gym import gym_importable
 
 class NotFound(GymwireError):
     """The module, file or name does not exist, as opposed to failing while it loads."""
+
+
+class Guard(Protocol):
+    """Decides what a config that nobody vouches for may name. Either method raises to refuse."""
+
+    def check_source(self, source: str) -> None: ...
+
+    def check_object(self, path: str, found: Any) -> None: ...
+
+
+_guard = contextvars.ContextVar[Guard | None]("guard", default=None)
+
+
+@contextlib.contextmanager
+def guarded_by(guard: Guard | None) -> Iterator[None]:
+    """Meanwhile, every module that is loaded and every object that is located passes the guard."""
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
 
 
 def locate(path: str) -> Any:
@@ -29,18 +52,23 @@ def locate(path: str) -> Any:
     if not hasattr(module, name):
         names = [known for known, value in vars(module).items() if callable(value) and not known.startswith("_")]
         raise NotFound(f"{source} has no {name}. {suggest(name, names)}")
+    if guard := _guard.get():
+        guard.check_object(path, getattr(module, name))
     return getattr(module, name)
 
 
 def load_module(source: str) -> ModuleType:
     """Import a module or a file. The current folder is searched first."""
     _search_first(os.getcwd())
+    if guard := _guard.get():
+        guard.check_source(source)
     in_checkout = Path("envs/adapter.py").exists() and Path("workers/pool.py").exists()
     if in_checkout:
         # There `envs` means this package, and a second copy of it would have its own Env class.
         package = sys.modules.setdefault("envs", sys.modules["gymwire.envs"])
         package.__path__ = list(dict.fromkeys([*package.__path__, os.path.abspath("envs")]))
-    with gym_importable():
+    # What a module's own code names while it loads is not the config's doing.
+    with gym_importable(), guarded_by(None):
         if source.endswith(".py"):
             return _load_file(Path(source).expanduser().resolve(), source)
         if in_checkout and source.startswith("envs."):

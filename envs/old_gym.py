@@ -56,9 +56,9 @@ def modernise(env: Any, render_mode: str | None = None) -> gymnasium.Env:
 
 def _first_call(env: gymnasium.Env, name: str, /, *arguments: Any, **options: Any) -> Any:
     """Only a result shows that an env is half migrated. This stands in for the method once, so later calls are free."""
-    with contextlib.suppress(AttributeError):
+    if getattr(vars(env).get(name), "func", None) is _first_call:
         delattr(env, name)
-    result, wanted = getattr(env, name)(*arguments, **options), _RESULTS[name]
+    result, wanted = getattr(type(env), name)(env, *arguments, **options), _RESULTS[name]
     if not (isinstance(result, tuple | list) and len(result) == len(wanted) and isinstance(result[-1], dict | None)):
         raise GymwireError(
             f"{type(env).__name__} has Gymnasium's reset(seed, options), so its {name} must return "

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .adapter import ConnectedEnv
+from .connections.lines import ProcessConnection
 from .env import Env, explain
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
@@ -65,9 +66,16 @@ class EnvRecipe(BaseModel):
         source = self.source()
         return self.max_episode_steps or (source.max_episode_steps if isinstance(source, EnvSpec) else None)
 
-    def has_own_endpoints(self) -> bool:
-        """Whether replicas are given different endpoints of the user's."""
-        return self.connection_info(0, 0) != self.connection_info(1, 0) or "%index%" in str(self.kwargs)
+    def has_own_simulators(self) -> bool:
+        """Whether each replica talks to a program that was started for it alone."""
+        typed = self.typed_class()
+        if typed and issubclass(getattr(typed, "connection_class", object), ProcessConnection):
+            return True
+        return bool(self.launch) and self.launch_per == "replica" and self.address(0, 1) != self.address(0, 2)
+
+    def address(self, index: int, port: int = 0) -> str:
+        """All that tells a replica where its world is."""
+        return repr((self.connection_info(index, port), fill(self.kwargs, index, port)))
 
     def connection_info(self, index: int, port: int | None) -> dict[str, Any]:
         info = self.connection
@@ -117,12 +125,17 @@ class EnvRecipe(BaseModel):
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         for wrapper in self.wrappers:
-            if isinstance(wrapper, str):
-                wrapper = {"_target_": wrapper}
-            if not (callable(wrapper) or (isinstance(wrapper, dict) and "_target_" in wrapper)):
-                raise GymwireError(f"env.wrappers holds {wrapper!r}. Write each as {{_target_: module.Class}}.")
-            env = wrapper(env) if callable(wrapper) else instantiate(wrapper, env)  # pyright: ignore[reportAssignmentType]
+            env = apply_wrapper(wrapper, env)
         return env
+
+
+def apply_wrapper(wrapper: Any, env: gymnasium.Env) -> Any:
+    """One entry of `env.wrappers`, around an env."""
+    if isinstance(wrapper, str):
+        wrapper = {"_target_": wrapper}
+    if not (callable(wrapper) or (isinstance(wrapper, dict) and "_target_" in wrapper)):
+        raise GymwireError(f"env.wrappers holds {wrapper!r}. Write each as {{_target_: module.Class}}.")
+    return wrapper(env) if callable(wrapper) else instantiate(wrapper, env)
 
 
 def recipe_for(env: str | Callable[..., Any], **settings: Any) -> EnvRecipe:

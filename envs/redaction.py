@@ -1,24 +1,15 @@
-"""Finding the secrets in settings, and keeping them and control codes out of what is printed or stored.
+"""Finding the secrets in settings.
 
 A secret is the login or a query value of a URL, or a value under a name that ends in token, secret, password, api key
 or the like. The name may be a key, a header, or a command's option or variable. A job adds what it reads from
 environment variables.
 """
 
-import contextlib
-import functools
-import json
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-from urllib.parse import quote, quote_plus, unquote
 
 REDACTED = "<redacted>"
-# Everything that has been a secret in this process.
-SECRETS: set[str] = set()
-# Blanking every "1" or "on" would leave no readable message.
-SHORTEST = 4
 # A header or query value of this length is taken for a secret under any name.
 LONG = 16
 
@@ -48,14 +39,6 @@ _NO_VALUE = re.compile(r"""((?i:true|false)|\$\w+|--[a-z][a-z-]*(=\S*)?)(?![^\s"
 _USER = re.compile(r"(?!\[[\da-fA-F:]+\])[^/:?\s]*:(?!(?:%port%|\0+)[/?]|\d+/([^@]*/)?@)")
 _QUERY_ITEM = re.compile(r"[?&](?:([^=&#]*)=(?=[^=&]))?([^&]+)")
 
-_CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
-_CONTROL = re.compile(f"[{_CONTROLS}]")
-# What quoting, colouring or line breaks may put between two characters of a secret, as it is or as a repr shows it.
-_FILLER = re.compile(
-    r"(?:(?:\x1b|\\x1b|\\u001b)\[[0-9;]*[A-Za-z]|\\(?:x[0189][0-9a-f]|u(?:00[01]|20[026])[0-9a-f]|[nrt])"
-    rf"""|[\\'"\n\t\u200b-\u200f{_CONTROLS}])"""
-)
-
 
 class Leaf(NamedTuple):
     """A single value in nested settings. In a list, which may be a command, it has a `word_before`."""
@@ -71,25 +54,6 @@ class Span(NamedTuple):
     start: int
     end: int
     is_sure: bool = True
-
-
-def printable(text: str) -> str:
-    """Text that may come from the outside, as it can be shown or logged: with no known secret and no control code."""
-    return escape_controls(scrub(text))
-
-
-def escape_controls(text: str) -> str:
-    """They are spelled out and not dropped, so that what lay on their two sides never joins."""
-    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def holds_secret(text: str) -> bool:
-    """Whether a secret that this process knows is anywhere in the text."""
-    return any(occurrences(text, SECRETS))
-
-
-def scrub(text: str, secrets: Iterable[str] = SECRETS) -> str:
-    return blank(text, occurrences(text, secrets))
 
 
 def redact(value: Any, key: str = "") -> Any:
@@ -202,44 +166,3 @@ def blank(text: str, spans: Iterable[Span]) -> str:
             pieces += [text[done:start], REDACTED]
         done = max(done, end)
     return "".join([*pieces, text[done:]])
-
-
-def occurrences(text: str, secrets: Iterable[str]) -> Iterator[Span]:
-    """Where the text repeats one of the secrets: whole, encoded, with filler in it, or cut short by a "..."."""
-    forms = [form for secret in tuple(secrets) for form in _forms(secret)]
-    yield from _matches(text, forms)
-    if forms and _FILLER.search(text):
-        bare_forms = [bare for form in forms if len(bare := _FILLER.sub("", form)) >= SHORTEST]
-        if found := list(_matches(_FILLER.sub("", text), bare_forms)):
-            skipped = {at for filler in _FILLER.finditer(text) for at in range(*filler.span())}
-            places = [at for at in range(len(text)) if at not in skipped]
-            yield from (Span(places[span.start], places[span.end - 1] + 1) for span in found)
-
-
-def _matches(text: str, forms: list[str]) -> Iterator[Span]:
-    cuts = [cut.span() for cut in re.finditer(r"(?<!\.)\.\.\.|\.\.\.(?!\.)", text)]
-    for form in forms:
-        yield from (Span(*found.span()) for found in re.finditer(re.escape(form), text))
-        for before, after in cuts:
-            head = text.find(form[:SHORTEST], max(before - len(form), 0), before)
-            if head >= 0 and form.startswith(text[head:before]):
-                yield Span(head, before)
-            tail = text.rfind(form[-SHORTEST:], after, after + len(form))
-            if tail >= 0 and form.endswith(text[after : tail + SHORTEST]):
-                yield Span(after, tail + SHORTEST)
-
-
-@functools.cache
-def _forms(secret: str) -> set[str]:
-    """The ways in which a log might repeat a secret."""
-    plain = {secret, _FILLER.sub("", secret), *secret.splitlines()}
-    with contextlib.suppress(ValueError):
-        plain.add(" ".join(shlex.split(secret)))
-    plain |= set(map(unquote, plain))
-    plain |= {re.sub(r"^\w+ (?=\S+$)", "", text) for text in plain}
-    forms: set[str] = set()
-    for text in plain:
-        if len(text) >= SHORTEST:
-            raw = text.encode(errors="replace")
-            forms |= {text, quote(raw, safe=""), quote_plus(raw), json.dumps(text)[1:-1], repr(raw)[2:-1]}
-    return forms

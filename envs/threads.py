@@ -58,7 +58,7 @@ class Threaded(gymnasium.Wrapper):
         self._timeout_s = timeout_s
         self._stuck = False
         try:
-            super().__init__(self._call(build))
+            super().__init__(self.run(build))
         except BaseException as error:
             self._thread.stop()
             if isinstance(error, ConnectionFault):
@@ -66,13 +66,13 @@ class Threaded(gymnasium.Wrapper):
             raise
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        return self._call(functools.partial(self.env.reset, seed=seed, options=options))
+        return self.run(functools.partial(self.env.reset, seed=seed, options=options))
 
     def step(self, action: Any) -> Any:
-        return self._call(self.env.step, action)
+        return self.run(self.env.step, action)
 
     def render(self) -> Any:
-        return self._call(self.env.render)
+        return self.run(self.env.render)
 
     def close(self) -> None:
         if self._stuck:
@@ -80,11 +80,13 @@ class Threaded(gymnasium.Wrapper):
             self._thread.stop()
             self._thread, self._timeout_s = DaemonThread(), min(self._timeout_s, 1)
         try:
-            self._call(self.env.close)
+            self.run(self.env.close)
         finally:
             self._thread.stop()
 
-    def _call(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Any call, on the env's thread and under its deadline."""
+
         async def guarded() -> T:
             call, self._stuck = self._thread.call(function, *args), True
             try:

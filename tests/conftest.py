@@ -4,7 +4,7 @@ import sys
 import pytest
 from support import running_simulator
 
-from gymwire.train.config.job_config import SECRETS
+from gymwire.envs.scrubbing import SECRETS
 from gymwire.workers.session import ray_session
 
 

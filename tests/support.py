@@ -96,3 +96,32 @@ def running_simulator(*arguments, program=("-m", "gymwire.envs.examples.simulato
             yield f"ws://127.0.0.1:{process.stdout.readline().split()[1]}"
         finally:
             process.kill()
+
+
+def evaluated(*words):
+    """The summary of `gymwire evaluate`, run in this process."""
+    from gymwire.train.commands.evaluate import main
+
+    assert main([*words, "output=scored", "video=false"]) == 0
+    return summary_of("scored")
+
+
+def resumed(*overrides, run="run"):
+    from gymwire.train.commands.train import main
+
+    assert main([f"resume={run}", *overrides]) == 0
+    return summary_of(run)
+
+
+def callback(path, **arguments):
+    return "callbacks=[{" + ",".join([f"_target_:{path}", *(f"{k}:{v}" for k, v in arguments.items())]) + "}]"
+
+
+def play(env, act, seed):
+    """The total reward of one episode."""
+    observation, _ = env.reset(seed=seed)
+    total, over = 0, False
+    while not over:
+        observation, reward, *endings, _ = env.step(act(observation))
+        total, over = total + reward, any(endings)
+    return total

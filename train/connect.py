@@ -5,13 +5,16 @@ import importlib
 import sys
 import threading
 
+from ..envs.spaces.fitting import Layout
 from ..workers.hosts import Learner
+from ..workers.plan import Plan
 from ..workers.pool import Pool
-from ..workers.replica import Plan
 from ..workers.session import inside_ray_job, ray_session
+from .config.job_config import JobConfig
 from .config.settings import Settings
 from .shipping import shipment
 from .watch import Watch
+from .worlds import safe_replicas
 
 
 def join_ray(settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -28,11 +31,27 @@ def join_ray(settings: Settings, stack: contextlib.ExitStack) -> None:
         preload.join()
 
 
-def open_pool(settings: Settings, watch: Watch, stack: contextlib.ExitStack, entropy: tuple[int, ...] = ()) -> Pool:
-    """Workers with their envs built, for as long as the stack lasts."""
-    join_ray(settings, stack)
+def open_pool(
+    config: JobConfig, layout: Layout, watch: Watch, stack: contextlib.ExitStack, entropy: tuple[int, ...] = ()
+) -> tuple[Pool, JobConfig]:
+    """Workers whose replicas have a world each, for as long as the stack lasts.
+
+    The config that comes with them has fewer replicas if nobody asked for more and the worlds cannot be told apart.
+    """
+    join_ray(config.settings, stack)
     # After Ray, which installs a SIGTERM handler of its own.
     stack.enter_context(watch.deferring_signals())
-    plan = Plan(settings.env, (settings.seed, *entropy))
-    pool = Pool(plan, settings.env.replicas, settings.workers, Learner(watch.listen, watch.check))
-    return stack.enter_context(contextlib.closing(pool))
+
+    def start(settings: Settings) -> Pool:
+        plan = Plan(settings.env, (settings.seed, *entropy), layout)
+        pool = Pool(plan, settings.env.replicas, settings.workers, Learner(watch.listen, watch.check))
+        return stack.enter_context(contextlib.closing(pool))
+
+    pool = start(config.settings)
+    replicas = safe_replicas(pool, config.settings, config.names_replicas)
+    if replicas == pool.replicas:
+        return pool, config
+    pool.close()
+    count = config.settings.workers.count
+    config = config.with_values({"env.replicas": replicas, "workers.count": count and min(count, replicas)})
+    return start(config.settings), config

@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from ..envs.errors import ConnectionFault, GymwireError
-from ..envs.redaction import printable
+from ..envs.scrubbing import printable
 
 LINE_EVERY_S = 5
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG)

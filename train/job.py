@@ -1,9 +1,11 @@
 """One training job, from started workers to a saved and scored policy."""
 
 import contextlib
+import functools
 import gc
 import math
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,24 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ..envs.errors import ConnectionFault, GymwireError
 from ..workers.batches import allocate
-from ..workers.heads import Diverged, Publisher
+from ..workers.heads import Diverged
 from ..workers.pool import Pool
+from ..workers.publisher import Publisher, Sample, evaluation_weights
 from ..workers.rollouts import Episode
 from ..workers.vec_env import PoolVecEnv
 from .config.algorithm import Algorithm, Shell
 from .config.settings import Settings
 from .display import ProgressDisplay, say
-from .learners.build import build_model, tune_process, why_lock_step
+from .learners.build import build_model, is_built_in, tune_process, why_lock_step
 from .learners.feed import Feed
+from .learners.replay_buffers import cut_all_episodes
 from .learners.threads import giving_way
+from .policy import rebuild
+from .runs import archives
 from .runs.keeper import Keeper
 from .scoring import Score, score
 from .watch import Stopped, Watch
+from .worlds import evaluation_borrows
 
 FRAMES_WITHOUT_REWARD = 1000
 
@@ -41,30 +48,36 @@ class Job(BaseCallback):
         self.settings, self.pool, self.watch, self.keeper = settings, pool, watch, keeper
         self._callbacks = callbacks
         algorithm.check_fit(Shell(pool.observation_space, pool.action_space))
-        env = PoolVecEnv(pool)
+        self._env = env = PoolVecEnv(pool, keeper.unit)
         self._lock_step = why_lock_step(algorithm, algorithm.arguments(env))
-        if self._lock_step and settings.eval.episodes and settings.eval.every and settings.borrows():
-            raise GymwireError(
-                f"eval.every cannot borrow the connections of a lock-step run ({self._lock_step}). "
-                "Set eval.every=0 or eval.borrow=false."
-            )
+        self._borrows = bool(settings.eval.episodes) and evaluation_borrows(pool, settings, bool(settings.eval.every))
         model: Any = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
         self.model = model
         pool.begin()
-        keeper.attach(model, pool, watch)
+        self._sample = Sample(pool.observe())
+        keeper.attach(model, pool, watch, self._sample)
         self.seconds = keeper.seconds
-        self.publisher = Publisher(model, len(pool.shards[0]), built_in=not self._lock_step)
-        if not self._lock_step:
-            model.feed = Feed(model, pool, self.publisher, keeper.logs.episode, bool(callbacks), self.seconds)
+        if self._lock_step:
+            env.seed(settings.seed + model.num_timesteps)
+        else:
+            deploy = functools.partial(pool.deploy, "training")
+            self.publisher = Publisher(model, len(pool.shards[0]), True, self._sample, deploy, bool(callbacks))
+            model.feed = Feed(
+                model,
+                pool,
+                self.publisher,
+                self._sample,
+                keeper.unit,
+                keeper.log_episode,
+                bool(callbacks),
+                self.seconds,
+            )
             # The workers hold the episodes, so SB3 has nothing to reset.
             model._last_obs = allocate(model.observation_space, model.n_envs)
-            pool.install(self.publisher.plan, model.action_noise)
-        else:
-            env.seed(settings.seed + model.num_timesteps)
-            if settings.eval.episodes:
-                pool.install(self.publisher.plan)
         if settings.traced and not self._lock_step:
             model.start_tracing()
+        if not self._lock_step:
+            self.publisher.weights()
         self._threads = tune_process(model)
         self._first_step = model.num_timesteps
         self._updating_since: float | None = None
@@ -78,10 +91,10 @@ class Job(BaseCallback):
             self._learn()
             keeper.logs.end(self.model)
             keeper.checkpoint()
-            final = self._evaluate(borrow=True) if self.settings.eval.episodes else None
+            final = self._evaluate(is_last=True) if self.settings.eval.episodes else None
         except (Exception, Stopped) as error:
-            keeper.rescue(self._path())
-            if isinstance(error, ConnectionFault):
+            keeper.rescue(self._path(), error)
+            if isinstance(error, ConnectionFault) and self._lock_step:
                 raise GymwireError(f"{error}. A lock-step run cannot leave out a step, so it stops here.") from None
             raise
         return keeper.finish(final, self._path()), final
@@ -105,7 +118,9 @@ class Job(BaseCallback):
         self.watch.check()
         steps, every = self.model.num_timesteps, self.settings.eval.every
         if every and self.settings.eval.episodes and steps // every > self.keeper.evaluated_at // every:
-            result = self._evaluate(self.settings.borrows())
+            result = self._evaluate(is_last=False)
+            if self._lock_step:
+                self._restart_cut_episodes()
             say(" ".join([f"Evaluation at {steps:,} steps: {result}.", *result.caveats()]))
         if self.keeper.checkpoint_is_due():
             self.keeper.checkpoint()
@@ -114,11 +129,10 @@ class Job(BaseCallback):
 
     def _on_step(self) -> bool:
         if self._lock_step:
-            for replica in np.flatnonzero(self.locals["dones"]).tolist():
-                entry = self.locals["infos"][replica]["episode"]
-                self.keeper.logs.episode(
-                    self.num_timesteps, Episode(0, replica, float(entry["r"]), int(entry["l"]), None)
-                )
+            self._sample.add(self._env.observations)
+            for replica, outcome in enumerate(self._env.outcomes):
+                if outcome:
+                    self.keeper.log_episode(self.num_timesteps, Episode(0, replica, outcome))
         return True
 
     def _on_rollout_end(self) -> None:
@@ -139,11 +153,31 @@ class Job(BaseCallback):
             ):
                 raise Diverged
 
-    def _evaluate(self, borrow: bool) -> Score:
+    def _evaluate(self, is_last: bool) -> Score:
+        def score_of(model: Any) -> Score:
+            weights = evaluation_weights(model, is_built_in(model), self._sample, self.pool)
+            return score(self.pool, weights, self.settings, self.keeper.unit, self._borrows, is_last)
+
+        def score_again(file: Path) -> Score:
+            return score_of(rebuild(file, archives.read(file) | {"algo": self.settings.algo}).model)
+
         with self.keeper.timing("evaluation"):
-            result = score(self.pool, self.publisher.weights(), self.settings, borrow)
-            self.keeper.note_score(result)
+            # The weights that may become the best have learned from all that came before.
+            self.keeper.confirm_pairing()
+            result = score_of(self.model)
+            self.keeper.note_score(result, score_again)
         return result
+
+    def _restart_cut_episodes(self) -> None:
+        """A lock-step algorithm goes on from the observations that it holds, which a borrowing evaluation outdates."""
+        if not any(self.pool.call("has_cut_episodes")):
+            return
+        model = self.model
+        if buffer := getattr(model, "replay_buffer", None):
+            cut_all_episodes(buffer)
+        model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, bool)
+        if normalizer := model.get_vec_normalize_env():
+            model._last_original_obs = normalizer.get_original_obs()
 
     def _show_progress(self) -> None:
         if (updates := self._path()["updates"]) != self._told:

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import torch
@@ -14,20 +15,26 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ..envs.env import Env
 from ..envs.errors import GymwireError, brief
+from ..envs.imports import guarded_by
 from ..envs.messages import Observe
-from ..envs.recipe import EnvRecipe
-from ..envs.spaces.fitting import Fitted, fit
+from ..envs.recipe import EnvRecipe, apply_wrapper
+from ..envs.spaces.fitting import Fitted
 from ..envs.spaces.schema import Schema, schema_of
 from ..envs.spaces.storage import load_space
-from ..workers.actors import Actor
-from ..workers.batches import setter
-from ..workers.heads import Publisher
+from ..workers.actors import Actor, ActorPlan, Probe, Weights
+from ..workers.batches import allocate, setter
+from ..workers.publisher import Publisher, Sample
+from ..workers.randomness import seeded_globally
 from .config.algorithm import Algorithm, Shell
-from .learners.build import build_model
-from .learners.feed import Fed
+from .learners.build import build_model, is_built_in
 from .runs import archives
-from .runs.card import check_messages, enter_project, recipe_of, with_secrets
+from .runs.card import check_messages, enter_project, layout_of, recipe_of, with_secrets
 from .runs.locating import policy_file
+from .runs.trust import RECORDERS, PolicyPartsOnly
+
+# A policy that will not train needs none of these, so the code that they name is never run.
+_FOR_TRAINING = ("learning_rate", "clip_range", "clip_range_vf", "action_noise")
+_FOR_BUFFERS = ("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
 
 
 def load_policy(
@@ -35,48 +42,66 @@ def load_policy(
     which: str | int = "last",
     env: type[Env] | None = None,
     secrets: Mapping[str, Any] | None = None,
+    trusted: bool = False,
 ) -> "Policy":
     """The `last` or `best` policy of a run, or a checkpoint by its step count. `run` is a folder or a URL.
 
     `env` is the Env class, if it can no longer be imported under the run's `env.id`. `secrets` gives settings that
-    were not stored, as in `{"env.wrappers.0.password": ...}`.
+    were not stored, as in `{"env.wrappers.0.password": ...}`. Unless the run is `trusted`, it may name only
+    algorithms, networks, optimisers, wrappers, spaces and Envs, and no code inside its own folder.
     """
     with contextlib.ExitStack() as stack:
-        _, file = policy_file(os.fspath(run), str(which), stack)
+        folder, file = policy_file(os.fspath(run), str(which), stack)
+        stack.enter_context(guarded_by(None if trusted else PolicyPartsOnly(folder.path)))
         card = with_secrets(archives.read(file), secrets or {})
         recipe = recipe_of(card, env) if card["messages"] else None
         enter_project(recipe, card["project"], stack)
         if recipe:
             check_messages(card, recipe)
-        return Policy(*rebuild(file, card), recipe, card)
+        return Policy(rebuild(file, card), recipe)
 
 
-def rebuild(file: Path, card: dict[str, Any]) -> tuple[Any, bool]:
-    """The SB3 model, built from its card and given its weights, and whether its algorithm is a built-in one."""
-    algorithm, env = Algorithm(card["algo"]), fit(Shell(*map(load_space, card["spaces"])))
-    shell = Shell(env.observation_space, env.action_space).vectorised()
+class Rebuilt(NamedTuple):
+    """A stored policy as an SB3 model, with the fitting of its spaces and observations to check its actors on."""
+
+    model: Any
+    fitted: Fitted
+    sample: Sample
+
+
+def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
+    """Built from its card and its seed, given its data, and checked."""
+    section = {
+        key: value
+        for key, value in card["algo"].items()
+        if key not in _FOR_BUFFERS and not (key in _FOR_TRAINING and isinstance(value, dict))
+    }
+    algorithm, fitted = Algorithm(section), Fitted(Shell(*map(load_space, card["spaces"])), layout_of(card))
+    shell = Shell(fitted.observation_space, fitted.action_space).vectorised()
     # It will not train, so it needs no buffer worth the name.
-    changes: dict[str, Any] = dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"))
-    changes |= {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        is_off_policy = issubclass(algorithm.cls, OffPolicyAlgorithm)
-        model = build_model(algorithm, shell, card["normalize"], None, "cpu", **(changes if is_off_policy else {}))
+    small = {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
+    changes = small if issubclass(algorithm.cls, OffPolicyAlgorithm) else {}
+    threads, seed = torch.get_num_threads(), archives.seed_of(file)
+    with seeded_globally(seed), warnings.catch_warnings(action="ignore"):
+        model = build_model(algorithm, shell, card["normalize"], None, "cpu", **changes)
+    model.seed = seed
     torch.set_num_threads(threads)
-    archives.load_weights(file, model)
-    return model, isinstance(model, Fed)
+    observations, _ = archives.load_policy(file, model)
+    if observations is None:
+        shell.observation_space.seed(0)
+        observations = allocate(shell.observation_space, 1)
+        setter(observations)(0, shell.observation_space.sample())
+    return Rebuilt(model, fitted, Sample(observations))
 
 
 class Policy:
     """Always takes its most likely action. It follows one episode at a time, so give each thread its own."""
 
-    def __init__(self, model: Any, built_in: bool, recipe: EnvRecipe | None, card: dict[str, Any]) -> None:
-        self.model = model
-        publisher = Publisher(model, 1, built_in)
-        self._actor = Actor(publisher.plan, 1)
-        self._actor.load(publisher.weights())
+    def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None) -> None:
+        self.model, self._fitted = rebuilt.model, rebuilt.fitted
+        weights = Publisher(self.model, 1, is_built_in(self.model), rebuilt.sample, self._deploy).weights()
+        self._actor.load(weights)
         self._show = setter(self._actor.observations)
-        self._fitted = Fitted(Shell(*map(load_space, card["spaces"])))
         typed = recipe and recipe.typed_class()
         self._schema = schema_of(typed) if typed else None
         self._wrapped = None
@@ -84,9 +109,13 @@ class Policy:
             self._wrapped = _WrappedEpisode(recipe, self._schema)
         self.reset()
 
+    def _deploy(self, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
+        self._actor = Actor(plan, 1)
+        return self._actor.agrees(weights, probe)
+
     def reset(self) -> None:
         """Call it before each new episode. It matters with several observe types, wrappers or a recurrent policy."""
-        self._actor.starts[0] = True
+        self._actor.starts[0], self._actor.noise[0] = True, 0
         if self._schema:
             self._encode = self._schema.episode_encoder()
         if self._wrapped:
@@ -130,7 +159,11 @@ class _WrappedEpisode(gymnasium.Env):
     def __init__(self, recipe: EnvRecipe, schema: Schema) -> None:
         self.observation_space, self.action_space = schema.spaces()
         limit = recipe.max_episode_steps
-        self._stack = recipe.wrap(gymnasium.wrappers.TimeLimit(self, limit) if limit else self)
+        self._stack = gymnasium.wrappers.TimeLimit(self, limit) if limit else self
+        for wrapper in recipe.wrappers:
+            path = wrapper.get("_target_") if isinstance(wrapper, dict) else wrapper
+            if re.split("[.:]", str(path))[-1] not in RECORDERS:
+                self._stack = apply_wrapper(wrapper, self._stack)
 
     def restart(self, choose: Callable[[Any], Any]) -> None:
         self._choose = choose

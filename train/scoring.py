@@ -3,28 +3,35 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..workers.actors import Weights
+from ..workers.evaluation import Terms
 from ..workers.pool import Pool
+from ..workers.scores import ScoreUnit
 from ..workers.trials import MAX_TRIES, Trial
 from .config.settings import Settings
 
 
-@dataclass
 class Score:
-    trials: Sequence[Trial]
+    """An evaluation's episodes, in the unit that is the run's once they are counted."""
 
-    def __post_init__(self) -> None:
-        self.rewards = [trial.reward for trial in self.trials if trial.reward is not None]
-        self.unfinished = [trial.seed for trial in self.trials if trial.reward is None]
-        self.endless = [trial for trial in self.trials if trial.endless]
-        count = len(self.rewards)
+    def __init__(self, trials: Sequence[Trial], unit: ScoreUnit) -> None:
+        outcomes = [trial.outcome for trial in trials if trial.outcome]
+        for outcome in outcomes:
+            unit.note(outcome)
+        self.is_wrappers = unit.is_wrappers()
+        self.rewards = [unit.score(outcome) for outcome in outcomes]
+        self.unfinished = [trial.seed for trial in trials if not trial.outcome]
+        self.endless = [trial.outcome for trial in trials if trial.outcome and trial.endless]
+        count = len(outcomes)
         self.mean = statistics.fmean(self.rewards) if count else None
-        self.length = (
-            statistics.fmean(trial.length for trial in self.trials if trial.reward is not None) if count else None
+        self.length = statistics.fmean(outcome.length for outcome in outcomes) if count else None
+        # None unless the wrappers change the totals.
+        self.wrapped_mean = (
+            statistics.fmean(outcome.wrapped_reward for outcome in outcomes) if count and unit.differs else None
         )
         self.deviation = statistics.stdev(self.rewards) if count > 1 else None
         self.margin = None if self.deviation is None else student_t95(count - 1) * self.deviation / math.sqrt(count)
@@ -37,6 +44,10 @@ class Score:
 
     def caveats(self) -> list[str]:
         notes = []
+        if self.is_wrappers:
+            notes.append("The env itself has paid nothing, so this is the wrappers' reward.")
+        elif self.wrapped_mean is not None:
+            notes.append(f"That is the env's own reward. The wrappers turn it into {self.wrapped_mean:,.2f}.")
         if self.unfinished:
             notes.append(f"Faults cut all {MAX_TRIES} tries on the seeds {self.unfinished}. The score leaves them out.")
         if self.endless:
@@ -52,6 +63,7 @@ class Score:
         )
         return {
             "eval_mean_reward": self.mean,
+            **({} if self.wrapped_mean is None else {"eval_mean_wrapped_reward": self.wrapped_mean}),
             "eval_std_reward": self.deviation,
             "eval_ci95": interval,
             "eval_mean_length": self.length,
@@ -74,5 +86,5 @@ def step_limit(settings: Settings) -> int:
     return max(settings.env.time_limit() or 0, settings.eval.max_steps)
 
 
-def score(pool: Pool, weights: list[np.ndarray], settings: Settings, borrow: bool) -> Score:
-    return Score(pool.evaluate(weights, settings.eval.seeds(), step_limit(settings), borrow))
+def score(pool: Pool, weights: Weights, settings: Settings, unit: ScoreUnit, borrows: bool, is_last: bool) -> Score:
+    return Score(pool.evaluate(weights, settings.eval.seeds(), Terms(step_limit(settings), borrows, is_last)), unit)

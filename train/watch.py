@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..envs.redaction import escape_controls, printable
+from ..envs.scrubbing import escape_controls, printable
 from ..workers.replica import Fault
 from ..workers.worker import News
 from .display import say
@@ -36,6 +36,7 @@ class Watch:
         self.on_fault: Callable[[Fault], None] = self.early.append
         self._printed: dict[str, float] = {}
         self._signal: int | None = None
+        self._has_raised = False
 
     def listen(self, news: News) -> None:
         self.has_reward = self.has_reward or news.has_reward
@@ -57,7 +58,9 @@ class Watch:
                 say(f"Fault ({fault.kind}) at {fault.where}: {fault.message}{so_far}", error=True)
 
     def check(self) -> None:
-        if self._signal:
+        """Raises once, so that the workers can still be called while the job ends."""
+        if self._signal and not self._has_raised:
+            self._has_raised = True
             raise Stopped(self._signal)
 
     @contextlib.contextmanager

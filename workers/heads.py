@@ -1,28 +1,28 @@
-"""From an SB3 policy to the plan of an `Actor`. No network is written here: these call SB3's own."""
+"""An SB3 policy as a function of raw observations and noise. No network is written here: these call SB3's own."""
 
-import copy
+import contextlib
 import dataclasses
-import functools
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common import distributions as kinds
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecNormalize
+from torch.overrides import TorchFunctionMode
 
 from ..envs.errors import GymwireError
-from .actors import Actor, ActorPlan, Noise
-from .batches import Batch, allocate, by_key, each, setter, take
-from .graphs.record import Untraceable, record, unvalidated_distributions
+from .actors import Actor, Noise, Weights
+from .batches import Batch, each, take
+from .graphs.record import unvalidated_distributions
+from .lens import Lens, moments_of
+from .network_state import preserved, restore_state
+from .randomness import seeded_globally
 
-MAX_BLOCK = 32
+_LOCK_STEP_ADVICE = "A subclass of the algorithm would run in lock-step, and act as SB3 does."
 
 
 class Diverged(GymwireError):
@@ -30,85 +30,90 @@ class Diverged(GymwireError):
         return "Training diverged: a loss or a weight is not finite. Lower algo.learning_rate, or set normalize=true."
 
 
-def observation_statistics(normalizer: VecNormalize | None) -> dict[str, RunningMeanStd]:
-    return by_key(normalizer.obs_rms) if normalizer and normalizer.norm_obs else {}
+def is_stock(policy: torch.nn.Module) -> bool:
+    """Whether it has no layer of the user's, so that only the numbers in its parameters and buffers change."""
+    return all(type(layer).__module__.partition(".")[0] in ("torch", "stable_baselines3") for layer in policy.modules())
 
 
-class Lens:
-    """Turns an env's observations into what its policy sees, as SB3's VecEnv wrappers would."""
+class PolicyBuilder(NamedTuple):
+    """Builds a CPU policy from the learner's seed, so that whatever its constructor draws comes out the same."""
 
-    def __init__(self, model: BaseAlgorithm) -> None:
-        assert model.env
-        self.space = model.env.unwrapped.observation_space
-        raw, seen = (by_key(allocate(space, 0)) for space in (self.space, model.observation_space))
-        self._transposed = {key for key in raw if raw[key].shape != seen[key].shape}
-        normalizer = model.get_vec_normalize_env()
-        self._clip, self._epsilon = (normalizer.clip_obs, normalizer.epsilon) if normalizer else (0, 0)
+    construct: Callable[[], Any]
+    seed: int
 
-    def transpose(self, observations: Batch) -> Batch:
-        """Channels first. For arrays or tensors with any leading axes."""
-        turned = {
-            key: part.swapaxes(-1, -3).swapaxes(-1, -2) if key in self._transposed else part
-            for key, part in by_key(observations).items()
-        }
-        return turned.get("", turned)
-
-    def __call__(self, observations: Batch, moments: dict[str, Any]) -> Batch:
-        """Tensors, transposed and normalised with `moments`."""
-        seen = by_key(self.transpose(each(torch.as_tensor, observations)))
-        for key, part in seen.items():
-            if f"mean/{key}" in moments:
-                mean, variance = (torch.as_tensor(moments[f"{name}/{key}"]) for name in ("mean", "var"))
-                seen[key] = ((part - mean) / (variance + self._epsilon).sqrt()).clamp(-self._clip, self._clip).float()
-        return seen.get("", seen)
+    def __call__(self) -> Any:
+        with seeded_globally(self.seed):
+            policy = self.construct()
+        policy.set_training_mode(False)
+        return policy.requires_grad_(False)
 
 
-def moments_of(model: BaseAlgorithm) -> dict[str, np.ndarray]:
-    statistics = observation_statistics(model.get_vec_normalize_env())
-    return {f"{name}/{key}": getattr(running, name) for key, running in statistics.items() for name in ("mean", "var")}
+class _Choices(TorchFunctionMode):
+    """Notes what `argmax` is taken of, which for a policy that only returns its choice is the one way to see them."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[torch.Tensor] = []
 
-def _tensor(policy: torch.nn.Module, name: str) -> torch.Tensor:
-    """Looked up each time, since a network or a callback may assign a new one."""
-    return operator.attrgetter(name)(policy)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.argmax, torch.Tensor.argmax) and args:
+            self.values.append(args[0])
+        return func(*args, **(kwargs or {}))
+
+    def readings(self, actions: torch.Tensor, space: spaces.Space) -> torch.Tensor:
+        rows, count = len(actions), actions[0].numel()
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and len(self.values) >= count:
+            return torch.cat([values.reshape(rows, -1) for values in self.values[-count:]], 1)
+        return actions.reshape(rows, -1)
 
 
 @dataclass
 class Head:
-    """A CPU copy of a policy, as a function of raw observations and noise. It is pickled before it is built."""
+    """A policy, from raw observations and noise to actions. It is pickled unbuilt, and called to build it."""
 
-    build_policy: functools.partial[Any]
+    build: Any
     lens: Lens
     moments: dict[str, Any]
+    policy: Any = None
+    # A recurrent policy's, by row.
+    states: dict[int, Any] = dataclasses.field(default_factory=dict)
 
-    def __call__(self) -> "Head":
-        with torch.random.fork_rng(devices=[]):
-            self.policy = self.build_policy()
-        self.policy.set_training_mode(False)
-        self.policy.requires_grad_(False)
-        self.moments = {name: torch.tensor(value) for name, value in self.moments.items()}
-        return self
+    def __call__(self) -> Self:
+        return self.around(self.build())
 
-    def load(self, weights: dict[str, np.ndarray]) -> None:
-        for name, value in weights.items():
-            self.tensor(name).copy_(torch.as_tensor(value))
+    def around(self, policy: Any) -> Self:
+        moments = {name: torch.tensor(value) for name, value in self.moments.items()}
+        return dataclasses.replace(self, moments=moments, policy=policy, states={})
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return self.moments[name] if name in self.moments else _tensor(self.policy, name)
+    def load(self, names: list[str], weights: Weights) -> None:
+        self.moments = {name: torch.tensor(value) for name, value in zip(names, weights.arrays, strict=True)}
+        restore_state(self.policy, weights.state)
 
     def act(self, actor: Actor, rows: Iterable[int]) -> None:
         size = actor.plan.block
         for block in {row // size for row in rows}:
             self.fill({name: torch.from_numpy(array) for name, array in actor.block(block * size).items()})
 
-    def fill(self, block: dict[str, torch.Tensor]) -> None:
+    def read(self, actor: Actor) -> np.ndarray:
+        readings = self.fill({name: torch.from_numpy(array) for name, array in actor.block(0).items()})
+        return np.array(readings.cpu().numpy(), np.float32)
+
+    @torch.no_grad()
+    def fill(self, block: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Write a block's actions. Returns its readings, as a `Probe` has them."""
         observed = {name.removeprefix("observation/"): part for name, part in block.items() if "/" in name}
-        seen = self.lens(observed.get("", observed), self.moments)
+        seen = self.see(observed.get("", observed))
         if found := self.distribution(seen):
-            actions = _sample(*found, block["noise"])
+            actions, readings = _sample(*found, block["noise"].to(self.policy.device))
         else:
-            actions = self.policy._predict(seen, deterministic=True)
+            with _Choices() as choices:
+                actions = self.policy._predict(seen, deterministic=True)
+            readings = choices.readings(actions, self.policy.action_space)
         block["actions"].copy_(actions.reshape(block["actions"].shape))
+        return readings
+
+    def see(self, observations: Batch) -> Batch:
+        return each(lambda part: part.to(self.policy.device), self.lens(observations, self.moments))
 
     @unvalidated_distributions()
     def distribution(self, seen: Batch) -> tuple[Any, Any] | None:
@@ -121,13 +126,47 @@ class Head:
             return actor.action_dist.proba_distribution(mean, log_std, **extras), log_std
         return None
 
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For running the learner's own policy without leaving a trace in its training."""
+        was_training = self.policy.training
+        self.policy.set_training_mode(False)
+        try:
+            keeping = contextlib.nullcontext() if is_stock(self.policy) else preserved(self.policy)
+            with torch.no_grad(), unvalidated_distributions(), seeded_globally(0), keeping:
+                yield
+        finally:
+            self.policy.set_training_mode(was_training)
+
+    def refuse_other_ways_of_acting(self, observations: Batch) -> None:
+        """SB3 acts through `forward` and `predict`. A user's policy may override them and not what they call."""
+        policy, seen = self.policy, self.see(observations)
+        with self.evaluating():
+            found = self.distribution(seen)
+            ours = found[0].get_actions(deterministic=True) if found else policy._predict(seen, deterministic=True)
+            log_probs = found[0].log_prob(ours) if found and isinstance(policy, ActorCriticPolicy) else None
+        results: dict[str, tuple[Any, Any]] = {}
+        if log_probs is not None:
+            with self.evaluating():
+                actions, _, theirs = policy(seen, deterministic=True)
+            results["forward"] = np.append(ours.cpu(), log_probs.cpu()), np.append(actions.cpu(), theirs.cpu())
+        with self.evaluating():
+            predicted, _ = policy.predict(each(lambda part: part.cpu().numpy(), seen), deterministic=True)
+        sent, space = ours.cpu().numpy().reshape(predicted.shape), policy.action_space
+        if isinstance(space, spaces.Box):
+            sent = policy.unscale_action(sent) if policy.squash_output else sent.clip(space.low, space.high)
+        results["predict"] = sent, predicted
+        for name, pair in results.items():
+            if not np.allclose(*pair, rtol=1e-3, atol=1e-4, equal_nan=True):
+                raise GymwireError(
+                    f"{type(policy).__name__}.{name} gives other actions than the methods that the workers act "
+                    "through, which are get_distribution, get_action_dist_params or _predict. Make them agree. "
+                    f"{_LOCK_STEP_ADVICE}"
+                )
+
 
 class Predictor(Head):
     """For algorithms that are not built in: the policy's own `predict`, with a recurrent state for each row."""
-
-    def __call__(self) -> "Head":
-        self.states: dict[int, Any] = {}
-        return super().__call__()
 
     def act(self, actor: Actor, rows: Iterable[int]) -> None:
         for row in rows:
@@ -138,25 +177,41 @@ class Predictor(Head):
             )
             actor.actions[row], actor.starts[row] = actions[0], False
 
+    def read(self, actor: Actor) -> np.ndarray:
+        assert actor.plan.block == 1
+        with _Choices() as choices:
+            self.act(actor, (0,))
+        readings = choices.readings(torch.from_numpy(actor.actions[:1]), self.policy.action_space)
+        return np.array(readings.cpu().numpy(), np.float32)
 
-def _sample(kind: Any, log_std: Any, noise: torch.Tensor) -> torch.Tensor:
-    """A sample of an SB3 distribution, as a function of the noise that `_noise_for` describes."""
+    def refuse_other_ways_of_acting(self, observations: Batch) -> None:
+        """It has no other."""
+
+
+def _sample(kind: Any, log_std: Any, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A sample of an SB3 distribution, as a function of the noise that `noise_for` describes, and its readings."""
     inner = kind.distribution
     if isinstance(kind, kinds.CategoricalDistribution):
-        return (inner.logits + noise).argmax(1)
+        return (inner.logits + noise).argmax(1), inner.logits
     if isinstance(kind, kinds.MultiCategoricalDistribution):
-        shares = noise.split([int(size) for size in kind.action_dims], 1)
-        return torch.stack([(part.logits + share).argmax(1) for part, share in zip(inner, shares, strict=True)], 1)
+        logits = torch.cat([part.logits for part in inner], 1)
+        shares = (logits + noise).split([int(size) for size in kind.action_dims], 1)
+        return torch.stack([share.argmax(1) for share in shares], 1), logits
     if isinstance(kind, kinds.BernoulliDistribution):
-        return inner.logits + noise > 0
+        return inner.logits + noise > 0, inner.logits
     if isinstance(kind, kinds.StateDependentNoiseDistribution):
         actions = inner.mean + torch.bmm(kind._latent_sde.unsqueeze(1), kind.get_std(log_std) * noise).squeeze(1)
-        return actions.tanh() if kind.bijector else actions
+        return actions.tanh() if kind.bijector else actions, actions
     actions = inner.mean + inner.stddev * noise
-    return actions.tanh() if isinstance(kind, kinds.SquashedDiagGaussianDistribution) else actions
+    return actions.tanh() if isinstance(kind, kinds.SquashedDiagGaussianDistribution) else actions, actions
 
 
-def _noise_for(kind: Any, sde_sample_freq: int) -> Noise:
+def noise_for(model: BaseAlgorithm, observations: Batch) -> Noise:
+    head = Head(None, Lens(model), moments_of(model)).around(model.policy)
+    with head.evaluating():
+        kind, _ = head.distribution(head.see(observations)) or (None, None)
+    if kind is None:
+        return Noise()
     if isinstance(kind, kinds.CategoricalDistribution):
         return Noise("gumbel", (kind.action_dim,))
     if isinstance(kind, kinds.MultiCategoricalDistribution):
@@ -165,67 +220,7 @@ def _noise_for(kind: Any, sde_sample_freq: int) -> Noise:
         return Noise("logistic", (kind.action_dims,))
     if isinstance(kind, kinds.StateDependentNoiseDistribution):
         shape = (kind.latent_sde_dim or 0, kind.action_dim)
-        return Noise(shape=shape, hold=sde_sample_freq if sde_sample_freq > 0 else None)
+        return Noise(shape=shape, hold=model.sde_sample_freq if model.sde_sample_freq > 0 else None)
     if isinstance(kind, kinds.DiagGaussianDistribution):
         return Noise(shape=(kind.action_dim,))
-    raise GymwireError(
-        f"Workers cannot sample a {type(kind).__name__}. Name a subclass of the algorithm to run it in lock-step."
-    )
-
-
-class Publisher:
-    """The learner's side of the actors: their `plan`, and the current `weights()` to go with it."""
-
-    def __init__(self, model: BaseAlgorithm, rows: int, built_in: bool) -> None:
-        self._model = model
-        self.lens = Lens(model)
-        keywords = {
-            **model.policy_kwargs,
-            **({"use_sde": model.use_sde} if isinstance(model, OnPolicyAlgorithm) else {}),
-        }
-        build = functools.partial(model.policy_class, model.observation_space, model.action_space, abs, **keywords)
-        unbuilt = functools.partial(Head if built_in else Predictor, build, self.lens, moments_of(model))
-        names = [*dict([*model.policy.named_parameters(), *model.policy.named_buffers()]), *moments_of(model)]
-        squashed = built_in and model.policy.squash_output
-        self.plan = ActorPlan(
-            unbuilt(), names, min(rows, MAX_BLOCK), self.lens.space, model.action_space, Noise(), squashed
-        )
-        self.path = "torch"
-        if built_in:
-            self._trace(unbuilt()())
-
-    def weights(self) -> list[np.ndarray]:
-        moments = moments_of(self._model)
-        weights = [
-            moments[name] if name in moments else _tensor(self._model.policy, name).detach().cpu().numpy()
-            for name in self.plan.weight_names
-        ]
-        # NaN in an action could reach a real device.
-        if any(np.isnan(part).any() for part in weights):
-            raise Diverged
-        return weights
-
-    def _trace(self, head: Head) -> None:
-        plan = self.plan
-        head.load(dict(zip(plan.weight_names, self.weights(), strict=True)))
-        if found := head.distribution(self.lens(allocate(plan.observation_space, plan.block), head.moments)):
-            plan.noise = _noise_for(found[0], self._model.sde_sample_freq)
-        sample = Actor(dataclasses.replace(plan, model=lambda: head), plan.block)
-        block = {name: torch.from_numpy(array) for name, array in sample.block(0).items()}
-        space, rng = copy.deepcopy(plan.observation_space), np.random.default_rng(0)
-        space.seed(0)
-        trial = [space.sample() for _ in range(plan.block)], rng.normal(size=sample.noise.shape)
-
-        def vary() -> None:
-            for row, observation in enumerate(trial[0]):
-                setter(sample.observations)(row, observation)
-            sample.noise[:] = trial[1]
-
-        named = {name: head.tensor(name) for name in plan.weight_names} | block
-        try:
-            graph = record(lambda: head.fill(block), vary, [block["actions"]], named, head.policy)
-        except Untraceable as reason:
-            self.path = f"torch (the policy cannot be traced: {reason})"
-        else:
-            plan.model, plan.weight_names = graph, [name for name in plan.weight_names if name in graph.named]
-            self.path = "traced"
+    raise GymwireError(f"Workers cannot sample a {type(kind).__name__}. {_LOCK_STEP_ADVICE}")

@@ -61,6 +61,9 @@ class Host(Protocol):
     def poll(self) -> Reply | None:
         """The reply, if it comes within a moment. May raise `WorkerLost`."""
 
+    def interrupt(self) -> None:
+        """End the call that the worker is still busy with, if there is one."""
+
     def close(self, gently: bool = True) -> None: ...
 
 
@@ -90,6 +93,9 @@ class LocalHost:
         reply = Reply(*answer(self._worker, *self._call), self._worker.news())
         self._learner.listen(reply.news)
         return reply
+
+    def interrupt(self) -> None:
+        """A call has ended by the time anybody can ask."""
 
     def close(self, gently: bool = True) -> None:
         self._worker.close()

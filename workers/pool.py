@@ -1,19 +1,26 @@
 """The learner's handle on all the workers. It calls them together and replaces those that die."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError
-from .actors import ActorPlan
+from .actors import ActorPlan, Probe, Weights
+from .batches import Batch, join
+from .calls import CallJournal, EnvCall
+from .evaluation import Terms
 from .hosts import Host, Learner, LocalHost, NoRoom, Placement, WorkerLost
-from .replica import Fault, Plan
+from .isolation import Move, Sight, Verdict, judge
+from .plan import Plan
+from .replica import Fault
 from .rollouts import Fragment, Request
 from .scheduler import Times
 from .session import is_private
 from .trials import Trial
-from .worker import News
+from .worker import News, Role
 
 # A worker that is silent for this much longer than one exchange may take is blocked.
 GRACE_S = 5
@@ -28,7 +35,7 @@ class Pool:
     """Needs a Ray session, unless `placement.count` is 0."""
 
     def __init__(self, plan: Plan, replicas: int, placement: Placement, learner: Learner) -> None:
-        self.replicas = replicas
+        self.replicas, self.layout = replicas, plan.layout
         self._plan, self._placement, self._learner = plan, placement, learner
         self._count = placement.count_for(replicas)
         shares = np.array_split(np.arange(replicas), max(self._count, 1))
@@ -38,6 +45,8 @@ class Pool:
         self._silence_s = plan.recipe.deadline_s() + GRACE_S
         # What a new worker must be told before it can take another's place.
         self._setup: dict[str, tuple[Any, ...]] = {"seed_globals": ()} if self._count else {}
+        self._actor_plans: dict[Role, ActorPlan] = {}
+        self._journals = [CallJournal() for _ in range(replicas)]
         self._hosts: list[Host] = []
         try:
             self._hosts += (self._new_host(number, placement) for number in range(len(self.shards)))
@@ -55,19 +64,100 @@ class Pool:
         self._plan = self._plan._replace(proven=True)
         self._setup["begin"] = ()
 
-    def install(self, plan: ActorPlan, action_noise: Any = None) -> None:
-        self.call("install", plan, action_noise, setup=True)
-        self._setup["install"] = (plan, action_noise)
+    def addresses(self) -> list[str]:
+        """For each replica, a text that is the same as another's if they are sent to the same place."""
+        recipe = self._plan.recipe
+        return [
+            recipe.address(index, number if recipe.launch_per == "worker" else index)
+            for number, shard in enumerate(self.shards)
+            for index in shard
+        ]
+
+    def judge_worlds(self) -> Verdict:
+        """Whether the replicas have a world each. Call it before `begin`."""
+        addresses = self.addresses()
+        counts = Counter(addresses)
+        watched_index = next((index for index, address in enumerate(addresses) if counts[address] > 1), 0)
+
+        def turn(watched: Move | None, others: Move | None) -> Sight | None:
+            sights = self.call("move", watched_index, watched, others, setup=True)
+            return next((sight for sight in sights if sight is not None), None)
+
+        verdict = judge(turn, self.is_connected)
+        self.call("rewind")
+        return verdict
+
+    def judge_process(self) -> Verdict:
+        """Whether an env that is alone in its process could have a second one beside it. Call it before `begin`."""
+        verdict = self.ask_one("judge_process")
+        self.call("rewind")
+        return verdict
+
+    def is_connected(self) -> bool:
+        return self.ask_one("is_connected")
+
+    def has_wrappers(self) -> bool:
+        """Whether any lie outside the place where episodes are measured."""
+        return self.ask_one("has_wrappers")
+
+    def learning_wrapper(self) -> str | None:
+        return self.ask_one("learning_wrapper")
+
+    def observe(self) -> Batch:
+        return join(self.call("observe", setup=True))
+
+    def deploy(self, role: Role, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
+        """Whether every worker's actor for the role, made from this plan, agrees with the probe."""
+        if self._actor_plans.get(role) is not plan:
+            self.call("install", role, plan, setup=True)
+            self._actor_plans[role] = plan
+        return all(self.call("agrees", role, weights, probe))
 
     def collect(self, request: Request) -> tuple[Fragment, Times]:
         """A fragment of all replicas, and where the average worker's time went."""
         fragments, times = zip(*self.call("collect", request), strict=True)
         return Fragment.merge(fragments), Times(*(sum(part) / len(part) for part in zip(*times, strict=True)))
 
-    def evaluate(self, weights: list[np.ndarray], seeds: Sequence[int], max_steps: int, borrow: bool) -> list[Trial]:
-        own = {number: (seeds[number :: len(self.shards)],) for number in range(len(self.shards))}
-        shares = self.call("evaluate", weights, max_steps, borrow, own=own)
-        return sorted(trial for trials in shares for trial in trials)
+    def confirm_pairing(self) -> None:
+        """Raise `UnaskedFrame` unless every open connection's replies have answered their own requests."""
+        if self._plan.recipe.typed_class():
+            self.call("confirm_pairing")
+
+    def confirm_pairing_after_failure(self) -> None:
+        """The same when a call has been given up. A worker that is lost has taken its connections with it."""
+        if self._plan.recipe.typed_class():
+            for host in self._hosts:
+                host.interrupt()
+            everyone = dict.fromkeys(range(len(self.shards)), ())
+            self._exchange("confirm_pairing", (), everyone, self._silence_s, lambda _, loss: loss)
+
+    def evaluate(self, weights: Weights, seeds: Sequence[int], terms: Terms) -> list[Trial]:
+        """Which replica plays a seed does not depend on the number of workers."""
+        own = {
+            number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
+            for number, shard in enumerate(self.shards)
+        }
+        shares = self.call("evaluate", weights, terms, own=own, setup=True)
+        return sorted((trial for trials in shares for trial in trials), key=lambda trial: trial.seed)
+
+    def on_envs(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
+        """`function(env)` for each of these replicas. An `EnvCall` is made again on any env that replaces theirs."""
+        shares = {number: [index for index in indices if index in shard] for number, shard in enumerate(self.shards)}
+        own = {number: (share,) for number, share in shares.items() if share}
+        results = self.call("call_envs" if isinstance(function, EnvCall) else "apply", function, own=own)
+        if isinstance(function, EnvCall) and self._count and function.may_change_env():
+            # The caller may go on changing the arguments.
+            kept = cloudpickle.loads(cloudpickle.dumps(function))
+            for index in indices:
+                self._journals[index].add(kept)
+        found = {}
+        for (share,), values in zip(own.values(), results, strict=True):
+            found.update(zip(share, values, strict=True))
+        return [found[index] for index in indices]
+
+    def ask_one(self, method: str) -> Any:
+        """For what all workers would answer alike."""
+        return self.call(method, own={0: ()}, setup=True)[0]
 
     def call(
         self,
@@ -150,9 +240,15 @@ class Pool:
     def _set_up(self, numbers: Sequence[int]) -> Any:
         """Start new workers. Returns the spaces of their envs."""
         silence_s = max(SETUP_S, self._silence_s)
-        plans = {n: (self._plan._replace(entropy=(*self._plan.entropy, self.generations[n])),) for n in numbers}
-        spaces = self._exchange("start", (), plans, silence_s)[0]
-        for method, arguments in self._setup.items():
+        starts = {
+            number: (
+                self._plan._replace(entropy=(*self._plan.entropy, self.generations[number])),
+                [self._journals[index] for index in self.shards[number]],
+            )
+            for number in numbers
+        }
+        spaces = self._exchange("start", (), starts, silence_s)[0]
+        for method, arguments in (*self._setup.items(), *(("install", each) for each in self._actor_plans.items())):
             self._exchange(method, arguments, dict.fromkeys(numbers, ()), silence_s)
         return spaces
 

@@ -35,7 +35,7 @@ class GymwireWorker:
             sys.path[:] = dict.fromkeys([*origin.path, *sys.path])
         keep_freed_memory()
         self._worker = Worker(number, indices, self._check)
-        self._closing = False
+        self._closing = self._is_interrupted = False
         self._busy, self._telling = threading.Lock(), threading.Lock()
 
     def where(self) -> str:
@@ -43,6 +43,7 @@ class GymwireWorker:
 
     def call(self, method: str, shared: Parcel, own: Parcel, apart: bool = False) -> Parcel:
         with self._busy:
+            self._is_interrupted = False
             try:
                 result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
             except Exception as obstacle:
@@ -79,6 +80,9 @@ class GymwireWorker:
         with self._telling:
             return self._worker.news()
 
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+
     def close(self) -> News:
         self._closing = True
         self._busy.acquire(timeout=1)
@@ -86,8 +90,8 @@ class GymwireWorker:
         return self.news()
 
     def _check(self) -> None:
-        if self._closing:
-            raise GymwireError("The worker is closing.")
+        if self._closing or self._is_interrupted:
+            raise GymwireError("The worker was told to stop.")
 
 
 class RayHost:
@@ -142,6 +146,10 @@ class RayHost:
         if not self._request:
             self._request, self._requested = self._actor.news.remote(), time.monotonic()
         return None
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(WorkerLost):
+            self._get(self._actor.interrupt.remote(), CLOSE_S)
 
     def close(self, gently: bool = True) -> None:
         try:

@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import greenback
 import gymnasium
 import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError
 from ..envs.loop import wait
-from ..envs.recipe import EnvRecipe
-from ..envs.spaces.fitting import fit
 from .batches import allocate, each
+from .calls import CallJournal, EnvCall
+from .plan import Plan
 from .simulators import Simulator
+from .stack import EnvStack
+from .tally import EpisodeTally
 
 # An endpoint that has never worked gets this long, so that a wrong address fails soon.
 FIRST_CONTACT_S = 3
@@ -28,61 +31,54 @@ class Fault(NamedTuple):
     message: str
 
 
-class Plan(NamedTuple):
-    """What all the replicas of a worker have in common."""
-
-    recipe: EnvRecipe
-    # The run's seed, then whatever tells this worker from earlier ones with the same replicas.
-    entropy: tuple[int, ...]
-    # Whether spaces are reshaped for SB3's policies.
-    fitted: bool = True
-    # A worker that takes over from another knows that the addresses are right.
-    proven: bool = False
-    render_mode: str | None = None
-
-
 class Replica:
-    """`observation` is what the next action answers, or None between episodes."""
+    """One of a run's envs, rebuilt or reconnected after each fault.
+
+    `observation` is what the next action answers, or None between episodes. `length` counts the steps of the
+    episode that the algorithm sees, which wrappers may end before the env's own.
+    """
 
     env: gymnasium.Env
 
     def __init__(self, plan: Plan, index: int, simulator: Simulator | None, report: Callable[[Fault], None]) -> None:
         self.plan, self.index, self.simulator, self._report = plan, index, simulator, report
+        self.stack: EnvStack | None = None
+        self.journal = CallJournal()
         self.observation: Any = None
         self.reset_info: dict[str, Any] = {}
-        self.total_reward, self.length = 0.0, 0
+        self.length = 0
+        self.tally = EpisodeTally()
         self.incarnation = 0
-        self._built_for: tuple[int | None] | None = None
-        self._has_worked, self._shapes_checked = plan.proven, False
+        # How long the first reset took, once there has been one.
+        self.first_reset_s: float | None = None
+        self._has_worked = plan.proven
         self._failures, self._failing_since = 0, 0.0
         # Set while a replica that has reset after a fault waits to be asked for its next step.
         self._idle_since: float | None = None
         self._reseed()
 
-    def build(self) -> None:
-        self._persist(lambda: None)
-        self._failures = 0
+    def ready(self) -> EnvStack:
+        """Its env, which is built if there is none."""
+        if not self.stack:
+            self._persist(lambda: None)
+            self._failures = 0
+        assert self.stack
+        return self.stack
 
     def begin(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Start an episode. Without a seed the env goes on from its own generator, if it has been seeded."""
-
-        def reset() -> None:
-            chosen = self._seed if seed is None else seed
-            self.observation, self.reset_info = self.env.reset(seed=chosen, **({"options": options} if options else {}))
-
         if self._idle_since:
             self._skip_idle_time(self._idle_since)
-        self._persist(reset)
+        if seed is not None:
+            self.tally.take()
+            self.tally.discard()
+        self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
         if not self._has_worked:
             self._has_worked, self._failures = True, 0
         self._idle_since = time.monotonic() if self._failures else None
         self._seed = None
-        self.total_reward, self.length = 0.0, 0
         if self.simulator:
             self.simulator.has_answered = True
-        if not self._shapes_checked:
-            each(_check_shape, allocate(self.env.observation_space), self.observation)
-            self._shapes_checked = True
 
     def step(self, action: Any) -> tuple[Any, bool, bool, dict[str, Any]]:
         """The reward, the two endings and the info. After a `ConnectionFault` there is no episode."""
@@ -94,21 +90,127 @@ class Replica:
             self._failed(fault)
             raise
         self._failures = 0
-        self.total_reward += float(reward)
         self.length += 1
+        self.tally.add(float(reward), terminated or truncated)
         return reward, terminated, truncated, info
 
     def abandon(self) -> None:
         """Give up the episode. The next one starts from a new seed."""
-        self.observation = None
         self.incarnation += 1
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Give up the episode. The next one starts from the seed that this incarnation began with."""
+        self.observation = None
+        self.tally.discard()
         self._reseed()
 
+    def call(self, call: EnvCall) -> Any:
+        """A callback's call, which is made again on any env that takes this one's place."""
+        result = self.ready().run(call)
+        self.journal.add(call)
+        return result
+
+    def confirm_pairing(self) -> None:
+        if self.stack and self.stack.typed:
+            self.stack.typed.confirm_pairing()
+
+    def is_admitted(self, timeout_s: float) -> bool:
+        """Whether one try at connecting gets a first frame. A server that is full hangs up, objects or stays silent."""
+        try:
+            with (
+                greenback.async_context(asyncio.timeout(timeout_s))
+                if greenback.has_portal()
+                else contextlib.nullcontext()
+            ):
+                self._built().env.reset(seed=self._seed)
+        except Exception:
+            self.close()
+        return self.stack is not None
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Meanwhile its env is as the config builds it, and goes on the same connection. The episode is cut."""
+        training, journal = self.stack, self.journal
+        self._renew()
+        self.journal = CallJournal()
+        try:
+            yield
+        finally:
+            self.journal = journal
+            if training and training.typed and self.stack and self.stack.typed and training.port == self.stack.port:
+                training.typed.take_connection(self.stack.typed)
+                self._use(training)
+            elif training and self.stack and training.shares_env_with(self.stack):
+                self._use(training)
+            else:
+                self.close()
+            self.abandon()
+
     def close(self) -> None:
-        if self._built_for:
-            self._built_for = None
-            with contextlib.suppress(OSError):
-                self.env.close()
+        stack, self.stack, self.observation = self.stack, None, None
+        self.tally.discard()
+        if stack:
+            stack.close()
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        stack, started = self._built(), time.monotonic()
+        if seed is not None and stack.meter and stack.is_used:
+            # A wrapper that is in the middle of a game would answer the reset itself, and play on.
+            stack.meter.needs_reset = True
+            with contextlib.suppress(gymnasium.error.ResetNeeded):
+                self._reset_stack(seed, options)
+            if stack.meter.needs_reset:
+                stack.meter.needs_reset = False
+                self._renew()
+                self._repeat_calls()
+                self._reset_stack(seed, options)
+        else:
+            self._reset_stack(seed, options)
+        if self.first_reset_s is None:
+            self.first_reset_s = time.monotonic() - started
+            each(_check_shape, allocate(self.env.observation_space), self.observation)
+
+    def _reset_stack(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._built().is_used = True
+        with self.tally.resetting():
+            self.observation, self.reset_info = self.env.reset(seed=seed, **({"options": options} if options else {}))
+        self.length = 0
+
+    def _built(self) -> EnvStack:
+        port = self.simulator.port if self.simulator else None
+        if not self.stack or self.stack.port != port:
+            self.close()
+            self._use(EnvStack(self.plan, self.index, port))
+            self._repeat_calls()
+        assert self.stack
+        return self.stack
+
+    def _renew(self) -> None:
+        """Put an env without a past in this one's place, on the same connection wherever that can be done."""
+        old = self.stack
+        if old and old.typed:
+            new = EnvStack(self.plan, self.index, old.port)
+            assert new.typed
+            new.typed.take_connection(old.typed)
+            self._use(new)
+        elif old and not self.journal.calls:
+            self._use(old.rewrapped())
+        else:
+            self.close()
+
+    def _use(self, stack: EnvStack) -> None:
+        self.stack, self.env, self.tally.meter = stack, stack.env, stack.meter
+
+    def _repeat_calls(self) -> None:
+        if not (self.stack and self.journal.calls):
+            return
+        # They were first made on an env that had been reset.
+        self.env.reset(seed=self._seed)
+        for call in self.journal.calls:
+            self.stack.run(call)
+        for name in sorted(self.journal.shortened):
+            self._report(Fault("calls", f"replica {self.index}", f"only the newest calls of {name} were made again"))
 
     def _reseed(self) -> None:
         seed, *others = self.plan.entropy
@@ -129,12 +231,7 @@ class Replica:
                     self._recover()
                 elif not self._has_worked:
                     self._failing_since = time.monotonic()
-                port = self.simulator.port if self.simulator else None
-                if self._built_for != (port,):
-                    self.close()
-                    env = self.plan.recipe.build(self.index, port, self.plan.render_mode)
-                    self.env, self._built_for = env, (port,)
-                    self.env = fit(env) if self.plan.fitted else env
+                self._built()
                 return attempt()
             except ConnectionFault as fault:
                 self._failed(fault)
@@ -164,8 +261,8 @@ class Replica:
         if self._has_worked and not self._failures:
             self._failing_since = now
         self._failures += 1
-        if not recipe.typed_class():
-            # Nothing says that a plain env can reconnect, so it is built again.
+        if not recipe.typed_class() or not (self.stack and self.stack.is_used):
+            # Nothing says that a plain env can reconnect, so it is built again. So is one that may lack its calls.
             self.close()
         booting = simulator is not None and not simulator.has_answered and fault.kind in ("unreachable", "dropped")
         if not booting:

@@ -9,19 +9,29 @@ import numpy as np
 from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault, ProtocolError
-from .actors import Actor
+from .action_noise import ReplicaNoises
+from .actors import Actor, Weights
 from .batches import Batch, allocate, bad_observation, each, join, setter, take
 from .replica import Replica
 from .scheduler import Job
+from .scores import Outcome
+
+_BY_STEP = ("observations", "actions", "rewards", "terminated", "truncated")
 
 
 class Episode(NamedTuple):
-    """One that ended by itself, at row `step` of its fragment. An episode that a fault cut is not one."""
+    """One of the env's own that ended by itself, at row `step` of its fragment. One that a fault cut is not one."""
 
     step: int
     replica: int
-    reward: float
-    length: int
+    outcome: Outcome
+
+
+class Completion(NamedTuple):
+    """The end of an episode as the algorithm sees it, outside the wrappers. A fault's cut is not one."""
+
+    step: int
+    replica: int
     success: bool | None
 
 
@@ -41,20 +51,48 @@ class Fragment:
     endings: list[tuple[int, int]] = field(default_factory=list)
     last_observations: Batch = None
     episodes: list[Episode] = field(default_factory=list)
+    completions: list[Completion] = field(default_factory=list)
     # For each replica, the infos of its steps. Only if they were asked for.
     infos: list[list[dict[str, Any]]] = field(default_factory=list)
 
     @staticmethod
     def merge(parts: Sequence["Fragment"]) -> "Fragment":
         """Side by side, with episodes in the order in which a lock-step VecEnv would have seen them end."""
-        arrays = ("observations", "actions", "rewards", "terminated", "truncated")
         return Fragment(
-            *(join([getattr(part, name) for part in parts], axis=1) for name in arrays),
+            *(join([getattr(part, name) for part in parts], axis=1) for name in _BY_STEP),
             starts=join([part.starts for part in parts]),
             endings=[ending for part in parts for ending in part.endings],
             last_observations=join([part.last_observations for part in parts]),
             episodes=sorted(episode for part in parts for episode in part.episodes),
+            completions=sorted(completion for part in parts for completion in part.completions),
             infos=[infos for part in parts for infos in part.infos],
+        )
+
+    def cut_before(self, later: "Fragment") -> np.ndarray:
+        """The replicas whose episode a fault has cut between this fragment and the next."""
+        return np.flatnonzero(later.starts & ~(self.terminated[-1] | self.truncated[-1]))
+
+    def then(self, later: "Fragment") -> "Fragment":
+        """This fragment and the one that was collected next, as one."""
+        steps, cut = len(self.rewards), self.cut_before(later)
+        self.truncated[-1, cut] = True
+        observations = join([take(self.observations, slice(steps)), later.observations])
+        arrays = (join([getattr(self, name), getattr(later, name)]) for name in _BY_STEP[1:])
+        return Fragment(
+            observations,
+            *arrays,
+            starts=self.starts,
+            endings=[
+                *self.endings,
+                *((steps - 1, replica) for replica in cut.tolist()),
+                *((steps + step, replica) for step, replica in later.endings),
+            ],
+            last_observations=join(
+                [self.last_observations, take(self.observations, (-1, cut)), later.last_observations]
+            ),
+            episodes=self.episodes + [each._replace(step=steps + each.step) for each in later.episodes],
+            completions=self.completions + [each._replace(step=steps + each.step) for each in later.completions],
+            infos=[ours + theirs for ours, theirs in zip(self.infos, later.infos, strict=True)],
         )
 
     def ending_index(self) -> tuple[np.ndarray, np.ndarray]:
@@ -65,22 +103,25 @@ class Fragment:
 @dataclass
 class Request:
     steps: int
-    weights: list[np.ndarray]
+    weights: Weights
     with_infos: bool = False
     # Off-policy: for each step, the chance of a uniformly random action, which is 1 during warm-up.
     random_chances: Sequence[float] | None = None
+    # Off-policy: the learner's ActionNoise, pickled.
+    action_noise: bytes | None = None
 
 
 class Collector:
-    """`action_noise` is an SB3 ActionNoise. Each replica gets a copy, and feeds it from its own generator."""
+    """Fills one fragment after another from a worker's replicas."""
 
-    def __init__(self, replicas: Sequence[Replica], actor: Actor, action_noise: Any = None) -> None:
-        self.replicas, self.actor = replicas, actor
-        self._action_noises = [copy.deepcopy(action_noise) for _ in replicas]
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self.replicas = replicas
+        self._action_noises = ReplicaNoises([replica.index for replica in replicas])
 
-    def start(self, request: Request) -> dict[int, Job]:
-        plan, shape = self.actor.plan, (request.steps, len(self.replicas))
-        self.actor.load(request.weights)
+    def start(self, actor: Actor, request: Request) -> dict[int, Job]:
+        self.actor, plan, shape = actor, actor.plan, (request.steps, len(self.replicas))
+        actor.load(request.weights)
+        self._action_noises.follow(request.action_noise)
         self._fragment = Fragment(
             allocate(plan.observation_space, request.steps + 1, len(self.replicas)),
             allocate(plan.action_space, *shape),
@@ -108,7 +149,7 @@ class Collector:
         observations, actions, rewards = (
             take(part, (slice(None), row)) for part in (fragment.observations, fragment.actions, fragment.rewards)
         )
-        store, show, for_env = setter(observations), setter(actor.observations), actor.for_env
+        store, show, for_env, tally = setter(observations), setter(actor.observations), actor.for_env, replica.tally
         infos = fragment.infos[row] if request.with_infos else None
         hold = actor.plan.noise.hold or steps
         noise = self._draw_noise(replica, -(-steps // hold))
@@ -116,6 +157,9 @@ class Collector:
         while True:
             if replica.observation is None:
                 replica.begin()
+            if tally.outcome:
+                fragment.episodes.append(Episode(step - 1, replica.index, tally.outcome))
+                tally.outcome = None
             if not step:
                 fragment.starts[row] = not replica.length
             store(step, replica.observation)
@@ -145,8 +189,7 @@ class Collector:
                 # Copied, because an env may reuse its array for the reset.
                 self._last_observations[step, replica.index] = each(np.array, replica.observation)
                 success = None if info.get("is_success") is None else bool(info["is_success"])
-                ended = Episode(step, replica.index, replica.total_reward, replica.length, success)
-                fragment.episodes.append(ended)
+                fragment.completions.append(Completion(step, replica.index, success))
                 replica.observation = None
             step += 1
 
@@ -155,7 +198,8 @@ class Collector:
         return getattr(replica.rng, noise.distribution)(size=(draws, *noise.shape)).astype(np.float32)
 
     def _explore(self, row: int, action: Any, random_chance: float) -> Any:
-        replica, space, action_noise = self.replicas[row], self.actor.plan.action_space, self._action_noises[row]
+        replica, space = self.replicas[row], self.actor.plan.action_space
+        action_noise = self._action_noises.copies[row]
         if random_chance and replica.rng.random() < random_chance:
             action = (
                 replica.rng.integers(space.n)

@@ -18,6 +18,9 @@ from ..envs.loop import wait
 Job = Iterator[None]
 Act = Callable[[Iterable[int]], None]
 
+# When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
+DRAIN_S = 5
+
 _OUR_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("envs", "workers", "train"))
 
 
@@ -34,7 +37,7 @@ class Scheduler:
 
     def __init__(self, overlapped: bool, first_index: int, check: Callable[[], None]) -> None:
         self.beats = 0
-        self._overlapped, self._first_index, self._check = overlapped, first_index, check
+        self.overlapped, self._first_index, self._check = overlapped, first_index, check
 
     def run(self, jobs: Mapping[int, Job], act: Act = lambda _: None) -> Times:
         inference = 0.0
@@ -46,7 +49,7 @@ class Scheduler:
             inference += time.perf_counter() - start
 
         start = time.perf_counter()
-        busy = wait(self._overlap(jobs, timed_act)) if self._overlapped else self._in_turn(jobs, timed_act)
+        busy = wait(self._overlap(jobs, timed_act)) if self.overlapped else self._in_turn(jobs, timed_act)
         elapsed = time.perf_counter() - start
         busy = max(min(busy or elapsed, elapsed), inference)
         return Times(elapsed - busy, busy - inference, inference)
@@ -85,6 +88,7 @@ class Scheduler:
         """Each job goes at its own pace in its own task. Returns the CPU time used."""
         loop, start = asyncio.get_running_loop(), time.thread_time()
         waiting: dict[int, asyncio.Future[None]] = {}
+        is_stopping = False
 
         def serve() -> None:
             served = {row: turn for row, turn in waiting.items() if not turn.done()}
@@ -92,7 +96,8 @@ class Scheduler:
             try:
                 act(served)
             except Exception as error:
-                next(iter(served.values())).set_exception(error)
+                for turn in served.values():
+                    turn.set_exception(error)
             else:
                 for turn in served.values():
                     turn.set_result(None)
@@ -100,6 +105,8 @@ class Scheduler:
         def work(row: int) -> None:
             try:
                 for _ in jobs[row]:
+                    if is_stopping:
+                        return
                     if not waiting:
                         loop.call_soon(serve)
                     turn = waiting[row] = loop.create_future()
@@ -115,9 +122,12 @@ class Scheduler:
                 for task in done:
                     task.result()
                 self._check()
-        except BaseException:
+        except BaseException as error:
+            is_stopping = True
             for task in tasks:
                 task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.wait(tasks, timeout=0 if isinstance(error, asyncio.CancelledError) else DRAIN_S)
+            for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=1)
             raise

@@ -14,6 +14,7 @@ from .ports import PortReservation
 
 # Output that the learner has taken is freed in pieces of this size.
 PIECE_BYTES = 2**20
+LAST_WORDS_BYTES = 2000
 
 
 class Simulator:
@@ -68,7 +69,9 @@ class Simulator:
         return data.decode(errors="replace")
 
     def last_words(self) -> str:
-        text = self._read_from(-2000).decode(errors="replace").strip()
+        data = self._read_from(-LAST_WORDS_BYTES)
+        # Half a line may hold half a secret, which nobody could recognise.
+        text = (data.partition(b"\n")[2] if len(data) >= LAST_WORDS_BYTES else data).decode(errors="replace").strip()
         return f"Its output ends:\n{text}" if text else "It printed nothing."
 
     def _free_taken(self) -> None:

@@ -1,14 +1,19 @@
 """Playing whole episodes on given seeds with a policy's most likely actions."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..envs.errors import ConnectionFault, ProtocolError
 from .actors import Actor
 from .batches import bad_observation, setter, take
+from .randomness import seeded_globally
 from .replica import Replica
 from .scheduler import Job
+from .scores import Outcome
 
 # How often an episode is started on its seed before the seed is reported as unfinished.
 MAX_TRIES = 20
@@ -17,44 +22,72 @@ MAX_TRIES = 20
 class Trial(NamedTuple):
     seed: int
     # None if faults cut every try.
-    reward: float | None
-    length: int
+    outcome: Outcome | None
     # It was stopped at the step limit.
     endless: bool = False
 
 
-def play(
-    replica: Replica,
-    row: int,
-    actor: Actor,
-    seeds: Sequence[int],
-    max_steps: int,
-    trials: list[Trial],
-    watch: Callable[[Replica], None] | None = None,
-) -> Job:
-    """A cut episode is played again on its seed: leaving it out would favour short episodes."""
-    show, shown = setter(actor.observations), take(actor.observations, slice(row, row + 1))
-    actor.noise[row] = 0
-    for seed in seeds:
-        trial = Trial(seed, None, 0)
-        for _ in range(MAX_TRIES):
-            replica.begin(seed)
-            actor.starts[row], ended = True, False
-            try:
-                while not ended and replica.length < max_steps:
-                    if watch:
-                        watch(replica)
-                    show(row, replica.observation)
-                    if found := bad_observation(shown, actor.plan.observation_space, leading=1):
-                        raise ProtocolError(found[1])
-                    yield
-                    _, terminated, truncated, _ = replica.step(actor.for_env(actor.actions[row]))
-                    ended = terminated or truncated
-            except ConnectionFault:
-                continue
-            if not math.isfinite(replica.total_reward):
-                raise ProtocolError(f"the env's reward is NaN or infinite in the episode with seed {seed}.")
-            trial = Trial(seed, replica.total_reward, replica.length, endless=not ended)
-            break
-        trials.append(trial)
-    replica.abandon()
+@dataclass
+class Player:
+    """Plays evaluation episodes on one replica, with one row of an actor."""
+
+    replica: Replica
+    actor: Actor
+    row: int
+    max_steps: int
+    # No other episode runs meanwhile, so the process's generators can follow this one's seed.
+    is_alone: bool
+    # Is shown the replica, and the number of steps so far, before each action.
+    watch: Callable[[Replica, int], None] | None = None
+
+    def play(self, seeds: Sequence[int], trials: list[Trial]) -> Job:
+        """A cut episode is played again on its seed: leaving it out would favour short episodes."""
+        replica, waiting, tries = self.replica, deque(seeds), Counter[int]()
+        # Those whose connection has not yet been seen to be in step.
+        unconfirmed: list[Trial] = []
+        has_faults = False
+        while waiting:
+            seed, incarnation = waiting.popleft(), replica.incarnation
+            tries[seed] += 1
+            with seeded_globally(seed) if self.is_alone else contextlib.nullcontext():
+                trial = yield from self._episode(seed)
+            if replica.incarnation != incarnation:
+                has_faults = True
+                waiting.extend(lost.seed for lost in unconfirmed)
+                unconfirmed.clear()
+            if trial.outcome or tries[seed] >= MAX_TRIES:
+                unconfirmed.append(trial)
+            else:
+                waiting.appendleft(seed)
+            if has_faults or not waiting or not replica.plan.recipe.typed_class():
+                replica.confirm_pairing()
+                trials += unconfirmed
+                unconfirmed.clear()
+
+    def _episode(self, seed: int) -> Generator[None, None, Trial]:
+        replica, actor, row = self.replica, self.actor, self.row
+        show, shown = setter(actor.observations), take(actor.observations, slice(row, row + 1))
+        replica.begin(seed)
+        incarnation = replica.incarnation
+        for step in range(self.max_steps):
+            if self.watch:
+                self.watch(replica, step)
+            show(row, replica.observation)
+            if found := bad_observation(shown, actor.plan.observation_space, leading=1):
+                raise ProtocolError(found[1])
+            actor.starts[row], actor.noise[row] = not replica.length, 0
+            yield
+            with contextlib.suppress(ConnectionFault):
+                _, terminated, truncated, _ = replica.step(actor.for_env(actor.actions[row]))
+                if (terminated or truncated) and not replica.tally.outcome:
+                    # A wrapper has ended it. Only its reset shows whether the env's own episode goes on.
+                    replica.begin()
+            if replica.tally.outcome:
+                break
+            if replica.incarnation != incarnation:
+                return Trial(seed, None)
+        ended = replica.tally.take()
+        outcome = ended or replica.tally.so_far()
+        if not math.isfinite(outcome.reward + outcome.wrapped_reward):
+            raise ProtocolError(f"the env's reward is NaN or infinite in the episode with seed {seed}.")
+        return Trial(seed, outcome, endless=not ended)

@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,17 +17,25 @@ from ..envs.env import explain
 from ..envs.errors import ConnectionFault, GymwireError
 from ..envs.recipe import recipe_for
 from .batches import join
+from .calls import EnvCall
 from .hosts import Learner, Placement
+from .plan import Plan
 from .pool import Pool
-from .replica import Plan
+from .scores import Outcome, ScoreUnit, add_episode
 from .session import ray_session
+
+# How often RayVecEnv waits to see that no connection has sent a frame too many.
+CONFIRM_EVERY_S = 30
 
 
 class PoolVecEnv(VecEnv):
     """Behaves as a `DummyVecEnv` of `Monitor`s does, over a pool that somebody else closes."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, unit: ScoreUnit) -> None:
+        self.pool, self._unit, self._started = pool, unit, time.time()
+        self.observations: Any = None
+        # For each replica, the episode that the latest step ended, if it did.
+        self.outcomes: list[Outcome | None] = []
         self._actions: Any = None
         # The pool's generations when the caller's observations were current, or None if they are not.
         self._in_step: list[int] | None = None
@@ -60,7 +70,12 @@ class PoolVecEnv(VecEnv):
         self._in_step = in_step
         self.reset_infos = [info for step in steps for info in step.reset_infos]
         observations, rewards, dones = (join([step[part] for step in steps]) for part in range(3))
-        return observations, rewards, dones, [info for step in steps for info in step.infos]
+        self.observations, infos = observations, [info for step in steps for info in step.infos]
+        self.outcomes = [outcome for step in steps for outcome in step.outcomes]
+        for info, outcome in zip(infos, self.outcomes, strict=True):
+            if outcome:
+                add_episode(info, self._unit.monitor_entry(outcome, time.time() - self._started))
+        return observations, rewards, dones, infos
 
     def close(self) -> None:
         pass
@@ -75,10 +90,10 @@ class PoolVecEnv(VecEnv):
         return self._apply(lambda env: env.get_wrapper_attr(attr_name), indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._apply(lambda env: setattr(env, attr_name, value), indices)
+        self._apply(EnvCall(attr_name, (value,), {}, assigns=True), indices)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        return self._apply(lambda env: env.get_wrapper_attr(method_name)(*args, **kwargs), indices)
+        return self._apply(EnvCall(method_name, args, kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:
@@ -95,14 +110,7 @@ class PoolVecEnv(VecEnv):
         return {number: tuple(row[shard.start : shard.stop] for row in rows) for number, shard in shards}
 
     def _apply(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
-        wanted = [range(self.num_envs)[index] for index in self._get_indices(indices)]
-        shares = {n: [index for index in wanted if index in shard] for n, shard in enumerate(self.pool.shards)}
-        own = {number: (share,) for number, share in shares.items() if share}
-        results = self.pool.call("apply", function, own=own)
-        found = {}
-        for (share,), values in zip(own.values(), results, strict=True):
-            found.update(zip(share, values, strict=True))
-        return [found[index] for index in wanted]
+        return self.pool.on_envs(function, [range(self.num_envs)[index] for index in self._get_indices(indices)])
 
 
 class RayVecEnv(PoolVecEnv):
@@ -132,14 +140,33 @@ class RayVecEnv(PoolVecEnv):
             where = Placement(count=workers, **(placement or {}))
         except ValidationError as error:
             raise GymwireError(explain(error)) from None
+        # The newest `episode` entries that hold the wrappers' total. SB3 keeps these very objects for its means.
+        self._wrapped_entries: deque[dict[str, Any]] = deque(maxlen=10_000)
+        unit = ScoreUnit(restate=self._restate)
+        self._confirmed_at = time.monotonic()
         with contextlib.ExitStack() as stack:
             if where.count != 0:
                 stack.enter_context(ray_session(address))
-            plan = Plan(recipe, (secrets.randbits(32) if seed is None else seed,), fitted=False)
-            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where, Learner()))))
+            plan = Plan(recipe, (secrets.randbits(32) if seed is None else seed,), layout=None)
+            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where, Learner()))), unit)
             self._stack = stack.pop_all()
         if seed is not None:
             self.seed(seed)
 
+    def step_wait(self) -> VecEnvStepReturn:
+        if time.monotonic() - self._confirmed_at > CONFIRM_EVERY_S:
+            self.pool.confirm_pairing()
+            self._confirmed_at = time.monotonic()
+        *result, infos = super().step_wait()
+        if self._unit.is_wrappers():
+            self._wrapped_entries += (
+                info["episode"] for info, ended in zip(infos, self.outcomes, strict=True) if ended
+            )
+        return *result, infos  # pyright: ignore[reportReturnType]
+
     def close(self) -> None:
         self._stack.close()
+
+    def _restate(self) -> None:
+        for entry in self._wrapped_entries:
+            entry["r"] = 0.0

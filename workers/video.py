@@ -21,14 +21,14 @@ class Camera:
         self._writer: Any = None
         self._renders = True
 
-    def watch(self, replica: Replica) -> None:
+    def watch(self, replica: Replica, step: int) -> None:
         env = replica.env
-        if not self._renders or replica.length >= MAX_FRAMES:
+        if not self._renders or step >= MAX_FRAMES:
             return
         frame: Any = env.render()
         self._renders = isinstance(frame, np.ndarray) and frame.ndim == 3
         if self._renders:
-            if not replica.length:
+            if not step:
                 self._end()
                 fps = env.metadata.get("render_fps", 30)
                 self._writer = imageio.get_writer(self._file, fps=fps, macro_block_size=2, ffmpeg_log_level="error")

@@ -1,23 +1,31 @@
 """A worker: a range of replicas, and all that the learner can ask of them. It knows nothing of Ray."""
 
+import contextlib
 import copy
 import random
-import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault
-from .actors import Actor, ActorPlan
+from .actors import Actor, ActorPlan, Probe, Weights
 from .batches import Batch, allocate, setter
-from .replica import Fault, Plan, Replica
+from .calls import CallJournal, EnvCall
+from .evaluation import Evaluator, Terms
+from .isolation import Move, Sight, Verdict, judge
+from .plan import Plan
+from .replica import Fault, Replica
 from .rollouts import Collector, Fragment, Request
 from .scheduler import Scheduler, Times
+from .scores import Outcome
 from .simulators import Simulator
-from .trials import Trial, play
+from .trials import Player, Trial
+
+# Each has an actor of its own.
+Role = Literal["training", "evaluation"]
 
 
 class News(NamedTuple):
@@ -42,6 +50,8 @@ class Step(NamedTuple):
     dones: np.ndarray
     infos: list[dict[str, Any]]
     reset_infos: list[dict[str, Any]]
+    # For each replica whose env has ended an episode of its own.
+    outcomes: list[Outcome | None]
 
 
 class Worker:
@@ -53,15 +63,19 @@ class Worker:
         self._output: dict[str, str] = {}
         self._scheduler = Scheduler(False, indices.start, check)
         self._has_reward = False
-        self._started = time.time()
+        self._actors: dict[Role, Actor] = {}
 
-    def start(self, plan: Plan) -> tuple[spaces.Space, spaces.Space]:
-        """Launch the simulators and build the envs. Typed envs do not connect yet."""
+    def start(self, plan: Plan, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
+        """Launch the simulators and build the envs. Typed envs do not connect yet, unless they have calls to repeat."""
         self._plan, recipe = plan, plan.recipe
         self._scheduler = Scheduler(bool(recipe.typed_class() or recipe.is_threaded()), self.indices.start, self._check)
         shared = self._launch(self.number, f"worker-{self.number}") if recipe.launch_per == "worker" else None
         self.replicas = [self._replica(plan, index, shared, f"replica-{index}") for index in self.indices]
-        self._map(Replica.build, self.replicas)
+        for replica, journal in zip(self.replicas, journals, strict=False):
+            replica.journal = journal
+        self._collector = Collector(self.replicas)
+        self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of)
+        self._map(Replica.ready, self.replicas)
         return self.replicas[0].env.observation_space, self.replicas[0].env.action_space
 
     def seed_globals(self) -> None:
@@ -73,55 +87,92 @@ class Worker:
     def begin(self) -> None:
         self._map(Replica.begin, self.replicas)
 
-    def install(self, plan: ActorPlan, action_noise: Any = None) -> None:
-        self._actor = Actor(plan, len(self.indices))
-        self._collector = Collector(self.replicas, self._actor, action_noise)
+    def observe(self) -> Batch:
+        """What each replica's next action answers."""
+        self._map(Replica.begin, [replica for replica in self.replicas if replica.observation is None])
+        batch = allocate(self.replicas[0].env.observation_space, len(self.replicas))
+        store = setter(batch)
+        for row, replica in enumerate(self.replicas):
+            store(row, replica.observation)
+        return batch
+
+    def install(self, role: Role, plan: ActorPlan) -> None:
+        self._actors[role] = Actor(plan, len(self.indices))
+
+    def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
+        return self._actors[role].agrees(weights, probe)
 
     def collect(self, request: Request) -> tuple[Fragment, Times]:
-        times = self._scheduler.run(self._collector.start(request), self._actor.act)
+        actor = self._actors["training"]
+        times = self._scheduler.run(self._collector.start(actor, request), actor.act)
         fragment = self._collector.finish()
         self._has_reward = self._has_reward or bool(fragment.rewards.any())
         return fragment, times
 
-    def evaluate(self, weights: list[np.ndarray], max_steps: int, borrow: bool, seeds: Sequence[int]) -> list[Trial]:
-        """On the training replicas, whose episodes are then cut, or on others that last for this call."""
-        self._actor.load(weights)
-        players = self.replicas[: len(seeds)]
-        kept = len(self._simulators)
-        if not borrow:
-            plan = self._plan._replace(proven=True)
-            shared = self.replicas[0].simulator if plan.recipe.launch_per == "worker" else None
-            players = [self._replica(plan, twin.index, shared, f"evaluation-{twin.index}") for twin in players]
-        trials: list[Trial] = []
-        try:
-            jobs = {
-                row: play(player, row, self._actor, seeds[row :: len(players)], max_steps, trials)
-                for row, player in enumerate(players)
-            }
-            self._scheduler.run(jobs, self._actor.act)
-        finally:
-            if not borrow:
-                self._map(Replica.close, players)
-                self._stop_simulators(kept)
-        return trials
+    def confirm_pairing(self) -> None:
+        self._map(Replica.confirm_pairing, self.replicas)
 
-    def film(self, weights: list[np.ndarray], max_steps: int, seed: int) -> bytes | None:
+    def evaluate(self, weights: Weights, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
+        """`seeds` by row."""
+        self._actors["evaluation"].load(weights)
+        return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
+
+    def film(self, weights: Weights, max_steps: int, seed: int) -> bytes | None:
         """An MP4 of one episode, or None if the env does not render. The first replica is rebuilt for it."""
-        replica = self.replicas[0]
+        replica, actor = self.replicas[0], self._actors["evaluation"]
         if "rgb_array" not in replica.env.metadata.get("render_modes", ()):
             return None
         from .video import Camera
 
-        self._actor.load(weights)
+        actor.load(weights)
         camera = Camera()
         replica.close()
         replica.plan = replica.plan._replace(render_mode="rgb_array")
-        self._scheduler.run({0: play(replica, 0, self._actor, [seed], max_steps, [], camera.watch)}, self._actor.act)
+        player = Player(replica, actor, 0, max_steps, not self._scheduler.overlapped, camera.watch)
+        self._scheduler.run({0: player.play([seed], [])}, actor.act)
         return camera.film()
+
+    def move(self, watched_index: int, watched: Move | None, others: Move | None) -> Sight | None:
+        """This worker's part in a turn of the test for a shared world."""
+        moves = {row: watched if index == watched_index else others for row, index in enumerate(self.indices)}
+        sights = self._make_moves(self.replicas, {row: move for row, move in moves.items() if move})
+        return sights.get(watched_index - self.indices.start)
+
+    def judge_process(self) -> Verdict:
+        """Whether a second env in this process has a world of its own, for a worker that has only one."""
+        with self._guest_of(self.replicas[0]) as guest:
+            pair = self.replicas[0], guest
+
+            def turn(*moves: Move | None) -> Sight | None:
+                return self._make_moves(pair, {row: move for row, move in enumerate(moves) if move}).get(0)
+
+            try:
+                guest.ready()
+            except Exception:
+                return Verdict.SHARED
+            return judge(turn, lambda: False)
+
+    def rewind(self) -> None:
+        """Forget the episodes that were played to test the envs."""
+        for replica in self.replicas:
+            replica.tally.take()
+            replica.rewind()
+
+    def has_cut_episodes(self) -> bool:
+        return any(replica.observation is None for replica in self.replicas)
+
+    def is_connected(self) -> bool:
+        return self.replicas[0].ready().is_connected()
+
+    def has_wrappers(self) -> bool:
+        return self.replicas[0].ready().meter is not None
+
+    def learning_wrapper(self) -> str | None:
+        return self.replicas[0].ready().learning_wrapper()
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> tuple[Batch, list[Any]]:
         self._scheduler.map(lambda row: self.replicas[row].begin(seeds[row], options[row]), range(len(self.replicas)))
-        return self._observations(), [replica.reset_info for replica in self.replicas]
+        return self.observe(), [replica.reset_info for replica in self.replicas]
 
     def step(self, actions: Sequence[Any]) -> Step | ConnectionFault:
         """As SB3's DummyVecEnv of Monitors does it. A fault is returned once its replica is back."""
@@ -137,20 +188,25 @@ class Worker:
             info = {**info, "TimeLimit.truncated": truncated and not terminated}
             if terminated or truncated:
                 dones[row] = True
-                elapsed = round(time.time() - self._started, 6)
-                info.setdefault("episode", {"r": round(replica.total_reward, 6), "l": replica.length, "t": elapsed})
                 info = copy.deepcopy({**info, "terminal_observation": replica.observation})
                 replica.begin()
             return info
 
         infos = self._scheduler.map(step, range(len(self.replicas)))
         self._has_reward = self._has_reward or bool(rewards.any())
+        outcomes = [replica.tally.take() for replica in self.replicas]
         fault = next((info for info in infos if isinstance(info, ConnectionFault)), None)
-        return fault or Step(self._observations(), rewards, dones, infos, [each.reset_info for each in self.replicas])
+        return fault or Step(
+            self.observe(), rewards, dones, infos, [each.reset_info for each in self.replicas], outcomes
+        )
 
     def apply(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for some of this worker's replicas. Its exceptions reach the caller as they are."""
-        return [function(self.replicas[index - self.indices.start].env) for index in indices]
+        return [function(self.replicas[index - self.indices.start].ready().env) for index in indices]
+
+    def call_envs(self, call: EnvCall, indices: Sequence[int]) -> list[Any]:
+        """The same for a call that may change the envs."""
+        return [self.replicas[index - self.indices.start].call(call) for index in indices]
 
     def news(self) -> News:
         for simulator in list(self._simulators):
@@ -167,17 +223,28 @@ class Worker:
             for replica in self.replicas:
                 replica.close()
         finally:
-            self._stop_simulators(0)
+            self._stop_simulators(self._simulators)
 
-    def _map(self, method: Callable[[Replica], None], replicas: Sequence[Replica]) -> None:
-        self._scheduler.map(lambda row: method(replicas[row]), range(len(replicas)))
+    def _map(self, method: Callable[[Replica], Any], replicas: Sequence[Replica]) -> None:
+        if replicas:
+            self._scheduler.map(
+                lambda row: method(self.replicas[row]), [each.index - self.indices.start for each in replicas]
+            )
 
-    def _observations(self) -> Batch:
-        batch = allocate(self.replicas[0].env.observation_space, len(self.replicas))
-        store = setter(batch)
-        for row, replica in enumerate(self.replicas):
-            store(row, replica.observation)
-        return batch
+    def _make_moves(self, replicas: Sequence[Replica], moves: Mapping[int, Move]) -> dict[int, Sight | None]:
+        make = Move.make if self._scheduler.overlapped else Move.make_alone
+        return dict(zip(moves, self._scheduler.map(lambda row: make(moves[row], replicas[row]), moves), strict=True))
+
+    @contextlib.contextmanager
+    def _guest_of(self, replica: Replica) -> Iterator[Replica]:
+        shared = replica.simulator if self._plan.recipe.launch_per == "worker" else None
+        guest = self._replica(self._plan._replace(proven=True), replica.index, shared, f"evaluation-{replica.index}")
+        try:
+            yield guest
+        finally:
+            guest.close()
+            if guest.simulator and not shared:
+                self._stop_simulators([guest.simulator])
 
     def _replica(self, plan: Plan, index: int, shared: Simulator | None, name: str) -> Replica:
         return Replica(plan, index, shared or self._launch(index, name), self._report)
@@ -196,8 +263,8 @@ class Worker:
         if text := simulator.take_output():
             self._output[simulator.name] = self._output.get(simulator.name, "") + text
 
-    def _stop_simulators(self, keep: int) -> None:
-        stopping, self._simulators = self._simulators[keep:], self._simulators[:keep]
+    def _stop_simulators(self, stopping: list[Simulator]) -> None:
+        self._simulators = [simulator for simulator in self._simulators if simulator not in stopping]
         for simulator in stopping:
             simulator.terminate()
         for simulator in stopping:

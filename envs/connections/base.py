@@ -20,6 +20,17 @@ MAX_UNREAD_FRAMES = 10_000
 MAX_NESTING = 200
 
 
+class UnaskedFrame(ProtocolError):
+    """A frame came without a request, so the replies before it may have been paired with the wrong actions."""
+
+    @classmethod
+    def on(cls, connection: "Connection", frame: object) -> "UnaskedFrame":
+        return cls(
+            f"{connection} sent a frame that nobody asked for: {brief(frame)}. One extra frame shifts every later "
+            "reply. Send exactly one reply per request, or override Env.connect to read a greeting."
+        )
+
+
 class Connection(ABC):
     """Carries frames to and from the outside.
 
@@ -29,6 +40,8 @@ class Connection(ABC):
 
     # Frames that have arrived and not been read, for a connection that can tell.
     unread: Sequence[Any] = ()
+    # Whether frames wait here until they are read. If so, training reads early to find any that nobody asked for.
+    queues_frames: ClassVar[bool] = True
 
     def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
         self._connection_info = connection_info or {}
@@ -46,12 +59,6 @@ class Connection(ABC):
     @abstractmethod
     async def send(self, data: Frame) -> None:
         """Send `{"action_type": tag, **fields}`."""
-
-    def unasked(self) -> ProtocolError:
-        return ProtocolError(
-            f"{self} sent a frame that nobody asked for, such as a greeting: {brief(self.unread[0])}. That would shift "
-            "every reply by one. Send exactly one reply per action, or override Env.connect to read the greeting."
-        )
 
     def __str__(self) -> str:
         url = getattr(self, "_connection_info", {}).get("url")
@@ -76,7 +83,7 @@ class Inbox:
         if size > self.max_bytes:
             self.refuse_size()
         elif len(self.payloads) >= MAX_UNREAD_FRAMES:
-            self.fail(ProtocolError(f"{MAX_UNREAD_FRAMES:,} frames arrived unasked. Send one reply per action."))
+            self.fail(UnaskedFrame(f"{MAX_UNREAD_FRAMES:,} frames arrived unasked. Send one reply per action."))
         return self.failure is None
 
     def refuse_size(self) -> None:
@@ -148,4 +155,4 @@ class JsonConnection(Connection):
         except ValueError as error:
             if "recursion limit" in str(error):
                 raise ProtocolError(f"A frame is nested deeper than the limit of {MAX_NESTING} levels.") from None
-            raise ConnectionFault(f"a frame is not JSON ({error}): {payload[:80]!r}", "garbled") from None
+            raise ConnectionFault(f"a frame is not JSON ({error}): {brief(payload)}", "garbled") from None

@@ -53,12 +53,16 @@ class _ArrayMarker(Marker):
 
 @dataclass(frozen=True)
 class Array(_ArrayMarker):
-    """`Annotated[np.ndarray, Array((64, 64, 3), "uint8")]`. Bytes and bools are bounded by their type."""
+    """`Annotated[np.ndarray, Array((64, 64, 3), "uint8")]`. Bytes and bools are bounded by their type.
+
+    `image=True` keeps the shape of pixels that would otherwise join the vector: a small image, or a stack of frames.
+    """
 
     shape: tuple[int, ...]
     dtype: Any = "float32"
     low: float | None = None
     high: float | None = None
+    image: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(np.ravel(self.shape).tolist()))
@@ -67,6 +71,8 @@ class Array(_ArrayMarker):
             raise GymwireError(
                 f"An Array needs a fixed shape, not {self.shape}. For a varying length, use a list with max_length."
             )
+        if self.image and not (self.dtype == np.uint8 and 2 <= len(self.shape) <= 4):
+            raise GymwireError(f"An image is an Array of uint8 with 2 to 4 axes, not of {self.dtype} {self.shape}.")
         for name, no_bound in (("low", -math.inf), ("high", math.inf)):
             bound = getattr(self, name)
             if not (bound is None or (isinstance(bound, Real) and (math.isfinite(bound) or bound == no_bound))):
@@ -113,8 +119,8 @@ class _Array(Codec):
         super().__init__(path, f"{array.dtype} array {array.shape}" + (f" from {low} to {high}" if self.scaled else ""))
         self.middle, self.half = ((low + high) / 2, (high - low) / 2) if self.scaled else (0.0, 1.0)
         size = math.prod(array.shape)
-        if is_image(array.shape, array.dtype):
-            self.entry = spaces.Box(0, 255, (*array.shape, 1)[:3], np.uint8)
+        if array.image or is_image(array.shape, array.dtype):
+            self.entry = spaces.Box(0, 255, (*array.shape, 1) if len(array.shape) == 2 else array.shape, np.uint8)
         else:
             self.width = size
         if self.scaled:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
@@ -15,6 +15,11 @@ from .slots import Packing, Slot, choice_slots, dial_slot
 from .storage import dump_space
 
 Path = tuple[Any, ...]
+# Which network the observations are for:
+#   "stock"    one of SB3's. Pixels are reshaped for its CNN, and in a Dict, those too small for it are flattened.
+#   "own"      the user's, which gets all that SB3 accepts as it is.
+#   "vector"   one from a run of format 1, which has small images flattened and stacks of frames as they are.
+Layout = Literal["stock", "own", "vector"]
 
 # What a `torch.nn.ModuleDict` has as attributes, and so refuses as a key.
 _TORCH_RESERVED = re.compile(
@@ -27,18 +32,31 @@ _TORCH_RESERVED = re.compile(
 class Fitted(gymnasium.Wrapper):
     """Flattens the observations and packs the actions that SB3 cannot take as they are."""
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: gymnasium.Env, layout: Layout = "stock") -> None:
         super().__init__(env)
-        self._observed = None if _is_observable(env.observation_space) else list(_leaves(env.observation_space))
+        whole = env.observation_space
         self._packing = None if _is_playable(env.action_space) else Packing(list(_slots(env.action_space)))
-        if self._observed:
-            self._images = {f"image/{at}": leaf for at, leaf in enumerate(self._observed) if _is_pixels(leaf[1])}
-            self._observed = [leaf for leaf in self._observed if not _is_pixels(leaf[1])]
-            entries: dict[str, spaces.Space] = {key: space for key, (_, space) in self._images.items()}
-            if self._observed:
-                lows, highs = zip(*(_flat_box(space) for _, space in self._observed), strict=True)
-                entries[VECTOR] = spaces.Box(np.concatenate(lows), np.concatenate(highs))
-            self.observation_space = spaces.Dict(entries) if self._images else entries[VECTOR]
+        # Each entry of the result that is not the vector, with its space. An observation that is one has the key "".
+        self._entries: dict[str, tuple[Path, spaces.Space]] = {}
+        self._flattened: list[tuple[Path, spaces.Space]] = []
+        if _is_observable(whole, layout):
+            self._entries = {"".join(path): (path, space) for path, space in _leaves(whole)}
+        else:
+            for at, (path, space) in enumerate(_leaves(whole)):
+                if _is_pixels(space, layout):
+                    self._entries[f"image/{at}"] = path, space
+                else:
+                    self._flattened.append((path, space))
+        self._stacks = {key for key, (_, space) in self._entries.items() if _needs_channels(space, layout)}
+        parts = {
+            key: _channel_box(space) if key in self._stacks else space for key, (_, space) in self._entries.items()
+        }
+        self._is_unchanged = _is_observable(whole, layout) and not self._stacks
+        if self._flattened:
+            lows, highs = zip(*(_flat_box(space) for _, space in self._flattened), strict=True)
+            parts[VECTOR if parts else ""] = spaces.Box(np.concatenate(lows), np.concatenate(highs))
+        if not self._is_unchanged:
+            self.observation_space = parts[""] if "" in parts else spaces.Dict(parts)
         if self._packing:
             self.action_space = self._packing.space
 
@@ -51,34 +69,55 @@ class Fitted(gymnasium.Wrapper):
         return self.observation(observation), *outcome
 
     def observation(self, observation: Any) -> Any:
-        if self._observed is None:
+        if self._is_unchanged:
             return observation
-        entries = {key: _at(observation, path) for key, (path, _) in self._images.items()}
-        if self._observed:
-            flat = [_flatten(space, _at(observation, path)) for path, space in self._observed]
-            entries[VECTOR] = np.concatenate(flat, dtype=np.float32)
-        return entries if self._images else entries[VECTOR]
+        entries = {key: _at(observation, path) for key, (path, _) in self._entries.items()}
+        for key in self._stacks:
+            entries[key] = _channels_first(np.asarray(entries[key]))
+        if self._flattened:
+            flat = [_flatten(space, _at(observation, path)) for path, space in self._flattened]
+            entries[VECTOR if entries else ""] = np.concatenate(flat, dtype=np.float32)
+        return entries.get("", entries)
 
     def action(self, action: Any) -> Any:
         return _rebuild(self.env.action_space, iter(self._packing.unpack(action))) if self._packing else action
 
 
-def fit(env: gymnasium.Env) -> gymnasium.Env:
+def fit(env: gymnasium.Env, layout: Layout = "stock") -> gymnasium.Env:
     """The env itself if SB3 can take its spaces, so that the common case pays nothing."""
     for space in (env.observation_space, env.action_space):
         dump_space(space)
-    return env if _is_observable(env.observation_space) and _is_playable(env.action_space) else Fitted(env)
+    fitted = Fitted(env, layout)
+    return env if fitted._is_unchanged and not fitted._packing else fitted
 
 
-def _is_pixels(space: spaces.Space) -> bool:
-    return _has_pixel_range(space) and is_image(space.shape or (), space.dtype)
+def _is_pixels(space: spaces.Space, layout: Layout) -> bool:
+    """Whether the network has a part that takes this space as an image."""
+    if _has_pixel_range(space):
+        return layout == "own" or is_image(space.shape or (), space.dtype)
+    return _needs_channels(space, layout)
 
 
-def _has_pixel_range(space: spaces.Space) -> bool:
+def _has_pixel_range(space: spaces.Space, axes: tuple[int, ...] = (3,)) -> bool:
     """SB3's own test for an image, which ignores its size."""
-    if isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8:
+    if isinstance(space, spaces.Box) and len(space.shape) in axes and space.dtype == np.uint8:
         return bool((space.low == 0).all() and (space.high == 255).all())
     return False
+
+
+def _needs_channels(space: spaces.Space, layout: Layout) -> bool:
+    """A grey image without a channel axis, or a stack of images. SB3 would take either for a vector."""
+    return layout == "stock" and _has_pixel_range(space, (2, 4)) and is_image(_channel_box(space).shape, np.uint8)
+
+
+def _channels_first(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 4 and pixels.shape[3] < pixels.shape[1]:
+        pixels = pixels.transpose(0, 3, 1, 2)
+    return pixels.reshape(-1, *pixels.shape[-2:])
+
+
+def _channel_box(space: spaces.Space) -> spaces.Box:
+    return spaces.Box(0, 255, _channels_first(np.empty(space.shape or (), np.uint8)).shape, np.uint8)
 
 
 def _counts_from_zero(space: spaces.Space) -> bool:
@@ -91,18 +130,20 @@ def _counts_from_zero(space: spaces.Space) -> bool:
     )
 
 
-def _is_observable(space: spaces.Space, nested: bool = False) -> bool:
+def _is_observable(space: spaces.Space, layout: Layout, nested: bool = False) -> bool:
     if isinstance(space, spaces.Dict) and not nested:
         return all(
             isinstance(key, str)
             and key
             and "." not in key
             and not _TORCH_RESERVED.fullmatch(key)
-            and _is_observable(part, True)
+            and _is_observable(part, layout, True)
             for key, part in space.items()
         )
     if isinstance(space, spaces.Box):
-        return bool(space.shape) and (_is_pixels(space) or not _has_pixel_range(space))
+        # An MLP takes a small image that stands alone. In a Dict, SB3 would give it to a CNN that it does not fit.
+        is_for_mlp = layout == "stock" and not nested
+        return bool(space.shape) and (_is_pixels(space, layout) or not _has_pixel_range(space) or is_for_mlp)
     return _counts_from_zero(space)
 
 

@@ -194,8 +194,8 @@ def test_wrappers_apply_to_every_kind_of_env(env):
     Path("old.py").write_text(OLD)
     stack = "{_target_: gymnasium.wrappers.FrameStackObservation, stack_size: 3}"
     summary = train(*env, f"env.wrappers=[plain_envs.Doubled, {stack}]", "env.max_episode_steps=4", *TINY)
-    assert summary["eval_mean_reward"] == 8
-    assert {float(row["reward"]) for row in rows_of("run/episodes.csv")} == {8}
+    assert (summary["eval_mean_reward"], summary["eval_mean_wrapped_reward"]) == (4, 8)
+    assert {(row["reward"], row["wrapped_reward"]) for row in rows_of("run/episodes.csv")} == {("4.0", "8.0")}
     assert load_policy("run").model.observation_space.shape[0] == 3
 
 

@@ -11,11 +11,12 @@ from support import train
 from toys import Dice, Spy, spy
 
 from gymwire.envs import GymwireError
+from gymwire.train import load_policy
 from gymwire.train.config.algorithm import Algorithm
 from gymwire.train.learners.build import build_model
 from gymwire.workers.actors import Actor
 from gymwire.workers.batches import each, setter, take
-from gymwire.workers.heads import Publisher
+from gymwire.workers.publisher import Publisher, Sample
 
 SAMPLES = 4000
 CASES = [
@@ -39,7 +40,9 @@ def actor_and_model(name, observed, played, settings, rows):
     """The actor is made first and gets its weights later, as in training."""
     env = make_vec_env(Dice, 5, env_kwargs={"observed": observed, "played": played})
     model = build_model(Algorithm({"_target_": f"stable_baselines3.{name}", **settings}), env, True, 0, "cpu")
-    publisher = Publisher(model, rows, built_in=True)
+    sample = Sample(env.reset())
+    publisher = Publisher(model, rows, True, sample, lambda plan, *check: Actor(plan, 1).agrees(*check))
+    publisher.weights()
     actor = Actor(pickle.loads(pickle.dumps(publisher.plan)), rows)
     assert (publisher.path == "traced") == ("Branching" not in str(settings))
     for parameter in model.policy.parameters():
@@ -83,10 +86,9 @@ def quirky(quirk):
 
 
 def test_workers_get_a_buffer_that_the_network_assigns_anew(capsys):
-    train("env.id=toys:Dice", "algo=a2c", "steps=80", "eval.episodes=0", quirky("assigns a buffer"), spy())
-    model, publisher = Spy.last.model, Spy.last.model.feed.publisher
-    sent = dict(zip(publisher.plan.weight_names, publisher.weights(), strict=True))["features_extractor.mean"]
-    assert sent.all() and sent.tolist() == model.policy.features_extractor.mean.tolist()
+    train("env.id=toys:Dice", "algo=a2c", "steps=1200", "eval.episodes=1", quirky("assigns a buffer"), spy())
+    learned, loaded = (model.policy.features_extractor.mean for model in (Spy.last.model, load_policy("run").model))
+    assert loaded.all() and loaded.tolist() == learned.tolist()
     assert "Updates from here on: torch (the policy cannot be traced: it assigns" in capsys.readouterr().out
 
 

@@ -5,7 +5,6 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv
 from support import rows_of, train
 from toys import Dice, Spy, spy
@@ -213,11 +212,13 @@ def test_normalisation_merges_all_workers_and_scales_rewards_as_stock_does():
     stock = sb3.common.vec_env.VecNormalize(DummyVecEnv([lambda env=env: env for env in envs]), gamma=0.9)
     stock.venv._seeds = ours.seeds
     stock.reset()
-    stock.obs_rms, frozen = RunningMeanStd(shape=(3,)), None
     for at, step in enumerate(ours.steps):
-        frozen = frozen if at % 16 else stock.obs_rms.copy()
+        # The first rollout comes in parts, each as long as all that the statistics have seen.
+        if at in (0, 1, 3, 7, 15, 16, 32):
+            frozen = stock.obs_rms.copy()
+        acted_on = ours.rollouts[at // 16].observations[at % 16]
+        assert_same(acted_on, stock._normalize_obs(stock.get_original_obs(), frozen))
         assert_same(step["rewards"], stock.step(step["actions"])[1])
-        assert_same(step["new_obs"], stock._normalize_obs(stock.get_original_obs(), frozen))
     saved = load_policy("run").model.get_vec_normalize_env()
     for name in ("obs_rms", "ret_rms"):
         assert_same(vars(getattr(saved, name)), vars(getattr(stock, name)))

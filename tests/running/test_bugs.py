@@ -22,7 +22,8 @@ def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, 
     if workers:
         request.getfixturevalue("shared_ray")
     with pytest.raises(GymwireError, match=expected):
-        train("env.id=toys:Breaks", f"env.kwargs.how={how}", "algo.n_steps=8", workers=workers)
+        train("env.id=toys:Breaks", f"env.kwargs={{how:{how},at:50}}", "algo.n_steps=8", workers=workers)
+    # The test for a shared world took each env's first 20 steps.
     assert (tmp_path / "run/checkpoints/000000000192.zip").exists()
     assert summary_of("run")["finished"] is False
 
@@ -61,5 +62,5 @@ def test_broken_weights_never_reach_an_env():
 
 def test_a_bug_in_the_final_evaluation_leaves_a_summary_and_a_checkpoint():
     with pytest.raises(GymwireError, match=r"observation\[1\] is nan"):
-        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "algo.n_steps=8", "steps=64")
-    assert summary_of("run")["steps"] == 64 and load_policy("run", 64)
+        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "env.replicas=1", "algo.n_steps=8", "steps=8")
+    assert summary_of("run")["steps"] == 8 and load_policy("run", 8)

@@ -11,7 +11,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
-from support import rows_of, summary_of, train
+from support import play, rows_of, summary_of, train
 from toys import Dice
 
 from gymwire.envs import GymwireError, make
@@ -63,15 +63,6 @@ def evaluated(*words):
     return summary_of("scored")
 
 
-def play(env, act, seed):
-    observation, _ = env.reset(seed=seed)
-    total, over = 0, False
-    while not over:
-        observation, reward, *endings, _ = env.step(act(observation))
-        total, over = total + reward, any(endings)
-    return total
-
-
 def test_every_seed_is_played_once_to_its_end_with_raw_rewards_and_frozen_statistics():
     summary = train(*DICE, "normalize=true", "eval.episodes=19", "eval.seed=50")
     model, statistics = (
@@ -84,7 +75,7 @@ def test_every_seed_is_played_once_to_its_end_with_raw_rewards_and_frozen_statis
         return model.predict(seen, deterministic=True)[0]
 
     expected = [play(Dice(played="box"), act, seed) for seed in range(50, 69)]
-    assert statistics["count"] == pytest.approx(512, abs=0.01)
+    assert statistics["count"] == pytest.approx(512 + 8, abs=0.01), "as in SB3, the first observations count too"
     assert summary["eval_rewards"] == pytest.approx(expected, abs=1e-4)
     margin = 2.1009 * np.std(expected, ddof=1) / np.sqrt(19)
     assert summary["eval_ci95"] == pytest.approx([np.mean(expected) - margin, np.mean(expected) + margin], abs=1e-3)

@@ -175,7 +175,7 @@ def test_a_run_of_format_1_opens_whole():
 
 def test_a_later_format_is_refused():
     Path("run").mkdir()
-    Path("run/run.json").write_text('{"format": 2}')
+    Path("run/run.json").write_text('{"format": 3}')
     with pytest.raises(GymwireError, match="Upgrade Gymwire"):
         resume()
 

@@ -27,7 +27,8 @@ from websockets.sync.server import serve
 from gymwire.envs import GymwireError
 from gymwire.envs.errors import brief
 from gymwire.envs.imports import locate
-from gymwire.envs.redaction import SECRETS, holds_secret, printable, redact
+from gymwire.envs.redaction import redact
+from gymwire.envs.scrubbing import SECRETS, holds_secret, printable
 from gymwire.train import load_policy
 from gymwire.train.cli import run
 from gymwire.train.commands.arguments import read_arguments
@@ -218,7 +219,7 @@ def test_a_secret_at_every_kind_of_place_is_in_no_file_archive_or_output(monkeyp
         load_policy("run", secrets={"env.wrappers.0.pasword": "typed"})
     monkeypatch.setenv("WRAP", "again")
     monkeypatch.setenv("NOTE", "noted")
-    load_policy("run", secrets={"env.wrappers.0.password": "typed"})
+    load_policy("run", secrets={"env.wrappers.0.password": "typed"}, trusted=True)
     assert given["wrapper"] == {"user": "again", "width": "100000", "password": "typed"}
     network = given["network"]
     assert (network["licence"], network["width"], network["copied_variable"]) == ("<redacted>", "100000", "for noted")

@@ -9,6 +9,7 @@ from typing import NoReturn
 from hydra.core.override_parser.types import Override
 
 from ...envs.errors import GymwireError
+from ...envs.redaction import redact
 from ..config.compose import compose
 from ..config.job_config import JobConfig
 from ..config.overrides import expand_sweeps, parse
@@ -29,7 +30,7 @@ class Arguments:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise GymwireError(f"{message}. Write settings as key=value, or see --help.")
+        raise GymwireError(f"{redact(message)}. Write settings as key=value, or see --help.")
 
 
 def read_arguments(words: list[str]) -> Arguments:

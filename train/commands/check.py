@@ -12,18 +12,24 @@ from ...envs.adapter import ConnectedEnv
 from ...envs.errors import ConnectionFault, GymwireError, brief
 from ...envs.spaces.schema import schema_of
 from ...workers.batches import allocate, by_key, setter, take
-from ...workers.replica import Plan, Replica
+from ...workers.hosts import Learner, Placement
+from ...workers.isolation import Verdict
+from ...workers.plan import Plan
+from ...workers.pool import Pool
+from ...workers.replica import Replica
 from ...workers.scheduler import describe_bug
 from ...workers.worker import Worker
-from ..config.preflight import build_callbacks, check_device, check_workers, users_code
+from ..config.preflight import build_callbacks, check_device, check_workers, check_wrappers, users_code
 from ..config.settings import Settings
 from ..display import say
+from ..worlds import SHARED_PROCESS, SHARED_WORLD
 from .arguments import read_job
-from .isolation import check_isolation
 
 EPISODES = 3
 # An episode is left after this many steps or seconds.
 MAX_STEPS, MAX_S = 2000, 5
+# A second connection may take this long for a reply, or three times as long as the first one's slowest.
+LEAST_TIMEOUT_S = 5
 UNFINISHED = "left unfinished"
 ENDLESS = (
     f"An episode did not end within {MAX_STEPS:,} steps or {MAX_S} s. Set env.max_episode_steps to give it a limit."
@@ -83,18 +89,36 @@ class Checker:
             self.note(problem)
         with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
             recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
-            spaces = worker.start(Plan(recipe, (self.settings.seed,), fitted=not undeclared))
+            spaces = worker.start(Plan(recipe, (self.settings.seed,), None if undeclared else self.settings.layout()))
             say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
             self._spaces = None if undeclared else spaces
+            with self.attempt():
+                check_wrappers(worker.learning_wrapper())
             with self.attempt():
                 self._play(worker.replicas[0])
             for fault in worker.news().faults:
                 if not any(fault.message in problem for problem in self.problems.values()):
                     self.note(f"A fault ({fault.kind}): {fault.message}")
-            has_own_simulator = recipe.launch and recipe.launch_per == "replica"
-            if typed and recipe.replicas > 1 and not (self.problems or has_own_simulator):
-                verdict = check_isolation(worker.replicas[0], max([self._slowest_reset_s, *self._replies]))
-                say(f"A world for each connection: {verdict}")
+        if recipe.replicas > 1 and not self.problems:
+            self._check_worlds()
+
+    def _check_worlds(self) -> None:
+        if self.settings.env.has_own_simulators():
+            say("A world for each connection: yes, since each has its own simulator")
+            return
+        env, slowest_s = self.settings.env, max([self._slowest_reset_s, *self._replies])
+        timeout_s = min(max(LEAST_TIMEOUT_S, 3 * slowest_s), env.deadline_s())
+        plan = Plan(env.model_copy(update={"timeout_s": timeout_s}), (self.settings.seed,), self.settings.layout())
+        with contextlib.closing(Pool(plan, 2, Placement(count=0), Learner())) as pool:
+            verdict = pool.judge_worlds()
+            say(f"A world for each {'connection' if pool.is_connected() else 'env'}: {verdict.value}")
+            if verdict is Verdict.SHARED:
+                self.note(SHARED_WORLD if pool.is_connected() else SHARED_PROCESS)
+            elif verdict is Verdict.DISTURBED:
+                self.note(
+                    "A second connection changed the first one's episode, so they share a world or a random generator. "
+                    "Give each its own, or set env.replicas=1."
+                )
 
     def _play(self, replica: Replica) -> None:
         replica.env.action_space.seed(self.settings.seed)
@@ -107,7 +131,11 @@ class Checker:
             self._slowest_reset_s = max(self._slowest_reset_s, time.perf_counter() - asked)
             with self.attempt():
                 endings.add(ending := self._play_episode(replica))
-                say(f"Episode {number + 1}: reward {replica.total_reward:,.4g} in {replica.length:,} steps, {ending}")
+                outcome = replica.tally.take() or replica.tally.so_far()
+                wrapped = f" ({outcome.wrapped_reward:,.4g} through the wrappers)" * outcome.differs()
+                say(
+                    f"Episode {number + 1}: reward {outcome.reward:,.4g}{wrapped} in {outcome.length:,} steps, {ending}"
+                )
         if UNFINISHED in endings and not endings & {"terminated", "truncated"} and not self.settings.env.time_limit():
             self.note(ENDLESS)
         if self._replies:
@@ -116,9 +144,8 @@ class Checker:
             say(f"Reply times over {len(self._replies):,} steps: {times}")
         env = replica.env.unwrapped
         if isinstance(env, ConnectedEnv):
-            time.sleep(0.2)
-            env.refuse_unasked()
             if not any("nobody asked" in problem for problem in self.problems.values()):
+                env.confirm_pairing()
                 say("Unasked frames: none")
             if self._replies and not (env.has_reward or self._rewarded):
                 self.note('No frame had a "reward". Send one, or define reward(self, observe, action) on the Env.')

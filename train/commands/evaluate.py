@@ -2,24 +2,26 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
 from ...envs.errors import GymwireError
 from ...envs.redaction import REDACTED, redact
+from ...workers.actors import Weights
 from ...workers.pool import Pool
+from ...workers.scores import ScoreUnit
 from ..config.job_config import JobConfig, leaves
 from ..config.overrides import parse, take
-from ..config.preflight import check_env, check_workers, users_code
+from ..config.preflight import check_env, check_workers, check_wrappers, users_code
 from ..config.settings import Section, Settings, validate
 from ..connect import open_pool
 from ..display import say, show_table
-from ..runs.card import check_messages, check_spaces, enter_project, with_secrets
+from ..runs.card import check_messages, check_spaces, enter_project, layout_of, with_secrets
 from ..runs.folder import durable, replacing, write_json
 from ..runs.locating import name_of, policy_file
 from ..scoring import score, step_limit
 from ..watch import Watch
+from ..worlds import evaluation_borrows
 
 # Replicas overlap without Ray, and the cluster that trained the policy may be gone.
 _HERE = ("workers.count=0", "ray.address=null", "storage=null", "~workers.resources", "~workers.labels")
@@ -43,7 +45,7 @@ def main(words: list[str]) -> int:
 
     with contextlib.ExitStack() as stack:
         folder, file = policy_file(options.run, options.policy, stack)
-        project = folder.about()["project"]
+        about = folder.about()
         config = JobConfig.from_stored(
             folder.config.read_text("utf-8"),
             [*map(parse, _HERE), *overrides],
@@ -56,14 +58,14 @@ def main(words: list[str]) -> int:
                     "Episodes start from eval.seed." if key == "seed" else "Use keys under env, eval, workers or ray."
                 )
                 raise GymwireError(f"{key} cannot be changed for an evaluation. {advice}")
+        config = _for_evaluating(config, any(each.key_or_group == "env.replicas" for each in overrides))
         settings = config.settings
-        settings.eval.episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
-        settings.env.replicas = max(min(settings.env.replicas, settings.eval.episodes), settings.workers.count or 0)
         with users_code("env.id"):
-            enter_project(settings.env, project, stack)
+            enter_project(settings.env, about["project"], stack)
         check_workers(settings, not settings.ray.address)
 
-        from ...workers.heads import Publisher
+        from ...workers.publisher import evaluation_weights
+        from ..learners.build import is_built_in
         from ..policy import rebuild
         from ..runs import archives
 
@@ -72,13 +74,14 @@ def main(words: list[str]) -> int:
         card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
         check_messages(card, settings.env)
         check_env(settings.env, not settings.ray.address)
-        model, built_in = rebuild(file, card)
+        model, _, sample = rebuild(file, card)
         watch = Watch()
-        pool = open_pool(settings, watch, stack)
+        pool, config = open_pool(config, layout_of(card), watch, stack)
         check_spaces(card, pool)
-        publisher = Publisher(model, len(pool.shards[0]), built_in)
-        pool.install(publisher.plan)
-        result = score(pool, publisher.weights(), settings, borrow=True)
+        check_wrappers(pool.learning_wrapper(), is_stored=True)
+        weights = evaluation_weights(model, is_built_in(model), sample, pool)
+        unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)
+        result = score(pool, weights, settings, unit, borrows, is_last=True)
 
         row = (redact(options.run), name_of(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
         show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
@@ -89,11 +92,21 @@ def main(words: list[str]) -> int:
             say(f"Summary: {output / 'summary.json'}")
         if options.video and not settings.env.typed_class():
             place = output or (Path() if "://" in options.run else folder.path)
-            _film(pool, publisher.weights(), settings, place / f"video-{card['steps']}.mp4")
+            _film(pool, weights, settings, place / f"video-{card['steps']}.mp4")
         return 0 if result.mean is not None else 1
 
 
-def _film(pool: Pool, weights: list[Any], settings: Settings, path: Path) -> None:
+def _for_evaluating(config: JobConfig, names_replicas: bool) -> JobConfig:
+    """The outside may be another one now, so the run's number of replicas is only a default."""
+    settings = config.settings
+    episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
+    replicas = max(min(settings.env.replicas, episodes), settings.workers.count or 0)
+    changed = config.with_values({"eval.episodes": episodes, "env.replicas": replicas})
+    changed.names_replicas = names_replicas
+    return changed
+
+
+def _film(pool: Pool, weights: Weights, settings: Settings, path: Path) -> None:
     try:
         film = pool.call("film", weights, step_limit(settings), own={0: (settings.eval.seed,)}, setup=True)[0]
         if film:

@@ -5,7 +5,7 @@ import contextlib
 from ...envs.adapter import ConnectedEnv
 from ...envs.console import drive
 from ...envs.errors import GymwireError
-from ...workers.replica import Plan
+from ...workers.plan import Plan
 from ...workers.worker import Worker
 from ..config.preflight import users_code
 from .arguments import read_job
@@ -17,7 +17,7 @@ def main(words: list[str]) -> int:
         if not settings.env.typed_class():
             raise GymwireError(f"play drives a typed Env, and env.id={settings.env.id} is a plain Gymnasium one.")
     with contextlib.closing(Worker(0, range(1), lambda: None)) as worker:
-        worker.start(Plan(settings.env, (settings.seed,), fitted=False))
+        worker.start(Plan(settings.env, (settings.seed,), layout=None))
         worker.replicas[0].begin()
         env = worker.replicas[0].env.unwrapped
         assert isinstance(env, ConnectedEnv)

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import Field
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import printable
+from ...envs.scrubbing import printable
 from ..config.overrides import parse, take
 from ..config.preflight import build_callbacks, preflight
 from ..config.settings import Section, validate

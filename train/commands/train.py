@@ -10,7 +10,7 @@ from ...envs.errors import GymwireError
 from ...envs.redaction import redact
 from ..config.job_config import JobConfig
 from ..config.overrides import expand_sweeps, take
-from ..config.preflight import build_callbacks, preflight
+from ..config.preflight import build_callbacks, check_wrappers, preflight
 from ..connect import join_ray, open_pool
 from ..display import command_line, report_failure, say, show_summary, show_table
 from ..runs.folder import RunFolder, durable, new_path, refuse_existing
@@ -84,7 +84,7 @@ def sweep(arguments: Arguments) -> int:
             storage = config.settings.storage and f"{config.settings.storage.rstrip('/')}/{number}"
             try:
                 join_ray(config.settings, stack)
-                summary = start_run(config.relocated(str(path), storage))
+                summary = start_run(config.with_values({"output": str(path), "storage": storage}))
             except Exception as error:
                 report_failure(error)
                 failures += 1
@@ -107,15 +107,25 @@ def _train(
     resumed: Path | None,
 ) -> dict[str, Any]:
     from ..job import Job
+    from ..runs import archives
+    from ..runs.card import layout_of
     from ..runs.keeper import Keeper
 
+    card = archives.read(resumed) if resumed else None
     with contextlib.ExitStack() as stack:
-        keeper = stack.enter_context(contextlib.closing(Keeper(config, folder, mirror, resumed)))
-        watch = Watch(folder.path)
+        watch, asked = Watch(folder.path), config
         if not config.settings.ray.address:
             say("Starting the workers")
+        layout = layout_of(card) if card else config.settings.layout()
         # A resumed run must not play the first one's episodes again.
-        pool = open_pool(config.settings, watch, stack, entropy=(keeper.first_step,))
+        pool, config = open_pool(config, layout, watch, stack, entropy=(card["steps"] if card else 0,))
+        if config is not asked:
+            algorithm, callbacks = preflight(config.settings), build_callbacks(config.settings)
+        check_wrappers(pool.learning_wrapper(), is_stored=bool(card))
+        keeper = Keeper(config, folder, mirror, resumed)
+        # Before the logs close, so that the faults which the workers still have to tell reach them.
+        stack.callback(keeper.close)
+        stack.callback(pool.close)
         summary, score = Job(config.settings, algorithm, callbacks, pool, watch, keeper).run()
         show_summary(summary)
         if score:

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.imports import NotFound, instantiate, locate
+from ...envs.spaces.arrays import MIN_IMAGE_SIDE, is_image
 from .settings import plainly
 
 BUILT_IN = {name: getattr(stable_baselines3, name) for name in ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG")}
@@ -101,17 +102,27 @@ class Algorithm:
         aliases = self.cls.policy_aliases
         named = self.section.get("policy")
         if named is None:
-            family = "MultiInput" if isinstance(observed, spaces.Dict) else "Cnn" if is_image_space(observed) else "Mlp"
+            family = "MultiInput" if isinstance(observed, spaces.Dict) else "Cnn" if _fits_cnn(observed) else "Mlp"
             named = next((alias for alias in aliases if alias.startswith(family)), f"{family}Policy")
         if named in aliases:
             if isinstance(observed, spaces.Dict) != named.startswith("MultiInput"):
                 raise GymwireError(
                     f"algo.policy={named} cannot take {observed}. Leave it out, and the right one is used."
                 )
+            has_own_extractor = "features_extractor_class" in (self.section.get("policy_kwargs") or {})
+            if named.startswith("Cnn") and is_image_space(observed) and not (has_own_extractor or _fits_cnn(observed)):
+                raise GymwireError(
+                    f"SB3's CNN needs images of at least {MIN_IMAGE_SIDE}x{MIN_IMAGE_SIDE}, and these are "
+                    f"{observed.shape}. Leave algo.policy out, or set algo.policy_kwargs.features_extractor_class."
+                )
             return aliases[named]
         if not any(mark in str(named) for mark in ".:"):
             raise GymwireError(f"{self.name} has no algo.policy={named}. {suggest(named, aliases)}")
         return locate(named)
+
+
+def _fits_cnn(observed: spaces.Space) -> bool:
+    return is_image_space(observed) and is_image(observed.shape or (), observed.dtype)
 
 
 def _accepts(cls: Any, shell: Shell) -> bool:

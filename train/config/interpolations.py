@@ -8,18 +8,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ...envs.redaction import (
-    LONG,
-    REDACTED,
-    Leaf,
-    Span,
-    blank,
-    is_secret_name,
-    map_leaves,
-    occurrences,
-    secret_spans,
-    secrets_in,
-)
+from ...envs.redaction import LONG, REDACTED, Leaf, Span, blank, is_secret_name, map_leaves, secret_spans, secrets_in
+from ...envs.scrubbing import occurrences
 
 FROM_VARIABLE = "${oc.env:"
 

@@ -14,7 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import REDACTED, SECRETS, SHORTEST, Leaf, holds_secret, map_leaves, secrets_in
+from ...envs.redaction import REDACTED, Leaf, map_leaves, secrets_in
+from ...envs.scrubbing import SECRETS, SHORTEST, holds_secret
 from .compose import is_group
 from .interpolations import FROM_VARIABLE, secrets_in_variables, without_literal_secrets
 from .overrides import apply
@@ -31,7 +32,10 @@ class JobConfig:
         self, config: DictConfig, lenient: bool = False, other_keys: tuple[str, ...] = (), unused: tuple[str, ...] = ()
     ) -> None:
         setup_globals()
-        self._written = _with_defaults(OmegaConf.to_container(config))
+        given: Any = OmegaConf.to_container(config)
+        # Whether the number of replicas was asked for, and is not just the default.
+        self.names_replicas = isinstance(given.get("env"), dict) and "replicas" in given["env"]
+        self._written, self._unused = _with_defaults(given), unused
         self._secret_variables: set[str] = set()
         for key, value in leaves(self._written):
             for name, secrets in secrets_in_variables(Leaf(key, value)).items():
@@ -67,8 +71,14 @@ class JobConfig:
         ]
         return job
 
-    def relocated(self, output: str, storage: str | None) -> "JobConfig":
-        return JobConfig(OmegaConf.create({**self._written, "output": output, "storage": storage}))
+    def with_values(self, values: dict[str, Any]) -> "JobConfig":
+        """A copy in which these dotted keys have other values."""
+        config = OmegaConf.create(self._written)
+        for key, value in values.items():
+            OmegaConf.update(config, key, value)
+        changed = JobConfig(config, unused=self._unused)
+        changed.names_replicas = self.names_replicas
+        return changed
 
     def stored(self) -> str:
         """YAML with every default filled in, `${...}` as it was written, and no secret."""

@@ -11,7 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ...envs.errors import GymwireError
-from ...envs.redaction import SECRETS, redact, secrets_in
+from ...envs.redaction import redact, secrets_in
+from ...envs.scrubbing import SECRETS
 
 _KEY = re.compile(r"[+~]{0,2}[\w.@/$-]+", re.ASCII)
 

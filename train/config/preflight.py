@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from ...envs.children import split_command
 from ...envs.errors import GymwireError
 from ...envs.imports import NotFound, instantiate
-from ...envs.spaces.fitting import fit
+from ...envs.spaces.fitting import Layout, fit
 from ...envs.spaces.schema import schema_of
 from ...workers.scheduler import describe_bug
 from ...workers.session import inside_ray_job
+from ..display import say
 from .settings import EnvSettings, Settings
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def preflight(settings: Settings, here: bool = True) -> "Algorithm":
     """The cheap checks come first, before torch is imported. `here` is False for a job that will be submitted."""
     on_this_machine = here and not (settings.ray.address or inside_ray_job())
     check_workers(settings, on_this_machine)
-    found = check_env(settings.env, on_this_machine)
+    found = check_env(settings.env, on_this_machine, settings.layout())
 
     from .algorithm import Algorithm, Shell
 
@@ -56,7 +57,7 @@ def check_workers(settings: Settings, on_this_machine: bool) -> None:
             )
 
 
-def check_env(env: EnvSettings, on_this_machine: bool = True) -> tuple[Any, Any] | None:
+def check_env(env: EnvSettings, on_this_machine: bool = True, layout: Layout = "stock") -> tuple[Any, Any] | None:
     """The spaces that the policy will have, unless only a connection can tell."""
     with users_code("env.id"):
         typed = env.typed_class()
@@ -71,8 +72,25 @@ def check_env(env: EnvSettings, on_this_machine: bool = True) -> tuple[Any, Any]
     with users_code("The env"), warnings.catch_warnings(action="ignore"):
         built = env.build(port=1 if env.launch else None)
         with contextlib.closing(built):
-            fitted = fit(built)
+            fitted = fit(built, layout)
             return fitted.observation_space, fitted.action_space
+
+
+def check_wrappers(learning_wrapper: str | None, is_stored: bool = False) -> None:
+    """A run that is stored with such a wrapper must still open."""
+    if not learning_wrapper:
+        return
+    problem = f"The wrapper {learning_wrapper} learns from the observations that it sees."
+    if not is_stored:
+        raise GymwireError(
+            f"{problem} What it learns would differ between replicas and be missing from the saved policy. "
+            "Take it out, and set normalize=true."
+        )
+    say(
+        f"{problem} What it had learned was not stored, so the policy sees other inputs than it was trained on, and "
+        "its score is not to be trusted. Train again without the wrapper and with normalize=true.",
+        error=True,
+    )
 
 
 def check_device(device: str) -> None:

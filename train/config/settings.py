@@ -8,6 +8,7 @@ from pydantic_core import PydanticUndefined
 
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.recipe import ENDPOINT_KEYS, EnvRecipe
+from ...envs.spaces.fitting import Layout
 from ...workers.hosts import Placement
 
 DEFAULT_ALGORITHM = "stable_baselines3.PPO"
@@ -33,7 +34,7 @@ class EvalSettings(Section):
     seed: int = Field(default=1_000_000, ge=0, description="the first episode's seed; the others count up from it")
     max_steps: int = Field(default=10_000, ge=1, description="where an episode is stopped if the env has no time limit")
     borrow: bool | None = Field(
-        default=None, description="evaluate on the training connections (null: if replicas have endpoints of their own)"
+        default=None, description="evaluate on the training connections (null: where a second might share a world)"
     )
 
     def seeds(self) -> range:
@@ -73,10 +74,13 @@ class Settings(Section):
             raise ValueError(f"there is no such device. {suggest(device, kinds)}".removesuffix("."))
         return device
 
-    def borrows(self) -> bool:
-        """An endpoint per replica suggests one world per endpoint, which a second connection would disturb."""
-        has_own = self.env.has_own_endpoints() and not (self.env.launch and self.env.launch_per == "replica")
-        return has_own if self.eval.borrow is None else self.eval.borrow
+    def layout(self) -> Layout:
+        """Whether the observations go to one of SB3's networks that may have a CNN, or to the user's choice."""
+        extractor = self.algo.get("policy_kwargs")
+        extractor = extractor.get("features_extractor_class") if isinstance(extractor, dict) else None
+        is_stock_extractor = extractor is None or "stable_baselines3" in str(extractor)
+        is_stock_policy = str(self.algo.get("policy") or "Cnn").startswith(("Cnn", "MultiInput"))
+        return "stock" if is_stock_extractor and is_stock_policy else "own"
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -27,6 +27,11 @@ THREADS_PAY = 2e7 if HAS_AVX512 else 1.5e7
 GPU_PAYS = 3e8
 
 
+def is_built_in(model: BaseAlgorithm) -> bool:
+    """Whether its algorithm is one whose way of acting the workers know."""
+    return type(model) in (*LEARNERS, *LEARNERS.values())
+
+
 def _trains_by_episode(arguments: dict[str, Any]) -> bool:
     frequency = arguments.get("train_freq")
     return isinstance(frequency, tuple) and frequency[1] == "episode"

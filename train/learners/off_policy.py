@@ -12,17 +12,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ...workers.batches import Batch, each, setter, take
 from .feed import Fed, Rows
+from .replay_buffers import mark_cut
 
 # Warm-up does not depend on the weights, so it is fetched in fragments of up to this many transitions.
 WARM_UP_TRANSITIONS = 256
-
-
-def mark_cut(buffer: ReplayBuffer, replicas: np.ndarray) -> None:
-    """These replicas start a new episode. Where the newest stored step did not end one, it is a truncation."""
-    if buffer.size():
-        newest = buffer.pos - 1
-        cut = replicas & (buffer.dones[newest] == 0)
-        buffer.dones[newest, cut] = buffer.timeouts[newest, cut] = 1
 
 
 class OffPolicyLearner(Fed, OffPolicyAlgorithm):
@@ -63,7 +56,7 @@ class OffPolicyLearner(Fed, OffPolicyAlgorithm):
             replay_buffer.add(take(before, step), take(after, step), actions, rewards, rows.dones[step], infos)
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
             self._on_step()
-            for _ in rows.episodes.get(step, ()):
+            for _ in rows.completions.get(step, ()):
                 episodes += 1
                 self._episode_num += 1
                 if log_interval and self._episode_num % log_interval == 0:

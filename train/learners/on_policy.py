@@ -65,7 +65,7 @@ class OnPolicyLearner(Fed, OnPolicyAlgorithm):
         buffer.log_probs[:] = log_probs[: buffer.log_probs.size].reshape(self.n_envs, -1).T
 
         if not self.feed.has_callbacks:
-            self.feed.count(fragment.episodes, 0, n_rollout_steps)
+            self.feed.count(fragment.episodes, fragment.completions, 0, n_rollout_steps)
         elif not self._announce(rows, callback, buffer):
             return False
 

@@ -13,7 +13,7 @@ from ...envs.errors import GymwireError, suggest
 from ...envs.imports import NotFound
 from ...envs.recipe import EnvRecipe
 from ...envs.redaction import REDACTED, map_leaves
-from ...envs.spaces.fitting import Fitted
+from ...envs.spaces.fitting import Fitted, Layout
 from ...envs.spaces.schema import schema_of
 from ...envs.spaces.storage import dump_space, load_space
 from ...workers.pool import Pool
@@ -39,7 +39,12 @@ def write_card(config: JobConfig, pool: Pool) -> dict[str, Any]:
         "project": os.getcwd(),
         "messages": typed and schema_of(typed).fields(),
         "spaces": unfitted_spaces(pool),
+        "layout": pool.layout,
     }
+
+
+def layout_of(card: dict[str, Any]) -> Layout:
+    return card.get("layout", "vector")
 
 
 def with_secrets(card: dict[str, Any], secrets: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import filelock
 from ...envs.errors import GymwireError
 from .history import History
 
-FORMAT = 1
+FORMAT = 2
 MODEL = "model.zip"
 LOCK = ".lock"
 DAMAGED = ".damaged"
@@ -92,8 +92,8 @@ def write_json(path: Path, data: Any) -> None:
 
 
 def check_format(version: Any, where: object) -> None:
-    if version != FORMAT:
-        raise GymwireError(f"{where} has format {version}, and this Gymwire reads format {FORMAT}. Upgrade Gymwire.")
+    if version not in range(1, FORMAT + 1):
+        raise GymwireError(f"{where} has format {version}, and this Gymwire reads up to {FORMAT}. Upgrade Gymwire.")
 
 
 def read_about(file: Path, where: object) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class RunFolder:
         self.last, self.best = self.path / "policy" / MODEL, self.path / "best" / MODEL
 
     def about(self) -> dict[str, Any]:
-        """`format`, the `project` folder that the run was started from, and its `history` if it has one."""
+        """`format`, the `project` folder that the run was started from, its `history` and whether `env_pays`."""
         if not (self.path / "run.json").is_file():
             reason = "it has no run.json" if self.path.exists() else "it does not exist"
             raise GymwireError(f"{self.shown} is not a run folder: {reason}.")
@@ -132,7 +132,13 @@ class RunFolder:
         else:
             history = History().branched_at(0)
         write_text(self.config, config)
-        write_json(self.path / "run.json", {"format": FORMAT, "project": os.getcwd(), "history": history.to_json()})
+        self.amend(format=FORMAT, project=os.getcwd(), history=history.to_json())
+
+    def amend(self, **facts: Any) -> None:
+        """Set entries of run.json."""
+        about = self.about() if (self.path / "run.json").exists() else {}
+        if about | facts != about:
+            write_json(self.path / "run.json", about | facts)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

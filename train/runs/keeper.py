@@ -2,30 +2,37 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...envs.connections.base import UnaskedFrame
 from ...envs.errors import GymwireError
 from ...workers.heads import Diverged
 from ...workers.pool import Pool
+from ...workers.publisher import Sample
+from ...workers.rollouts import Episode
+from ...workers.scores import ScoreUnit
 from ..config.job_config import JobConfig
 from ..display import say
-from ..scoring import Score
+from ..scoring import Score, step_limit
 from ..watch import Watch
 from . import archives
+from .best import BestPolicy
 from .card import check_spaces, write_card
 from .folder import FORMAT, RunFolder, write_json
-from .logs import Logs
-from .storage import Mirror
+from .logs import Logs, Mark
+from .storage import Mirror, StorageTaken
 
 # However large a checkpoint grows, writing them takes no more than this share of the time.
 MAX_CHECKPOINT_SHARE = 0.1
+# The same for the silence that shows, before each, that the connections are in step.
+MAX_SILENCE_SHARE = 0.02
 _PARTS = ("waiting", "envs", "inference", "updates", "evaluation", "checkpoints")
 
 
 class Keeper:
-    """`resumed` is the checkpoint to continue from."""
+    """Writes all that a job keeps. `resumed` is the checkpoint to continue from."""
 
     def __init__(self, config: JobConfig, folder: RunFolder, mirror: Mirror | None, resumed: Path | None) -> None:
         self._config, self.settings, self.folder = config, config.settings, folder
@@ -34,30 +41,42 @@ class Keeper:
         self.seconds: dict[str, float] = dict.fromkeys(("total", *_PARTS), 0.0) | self._state.get("seconds", {})
         self.evaluations: list[list[float]] = self._state.get("evaluations", [])
         self.evaluated_at: int = self._state.get("evaluated_at", 0)
-        best = archives.read(folder.best) if folder.best.exists() else None
-        # Seeds that faults left unfinished are the long episodes, so a mean without them ranks below any with them.
-        self._best: tuple[int, float] | None = (-best.get("unfinished", 0), best["score"]) if best else None
+        # Format 1 measured outside the wrappers, so what the env itself paid is not known for its episodes.
+        self._began_in_format_1: bool = self._state.get(
+            "began_in_format_1", bool(resumed) and "unit" not in self._state
+        )
+        self.unit = ScoreUnit(
+            env_pays=bool(resumed) and folder.about().get("env_pays", False),
+            **self._state.get("unit", {"has_wrapped_scores": self._began_in_format_1}),
+            restate=self._restate_scores,
+        )
+        terms = self.settings.eval.model_dump(include={"episodes", "seed"}) | {"max_steps": step_limit(self.settings)}
+        self._best = BestPolicy(folder.best, terms | {"kwargs": config.standalone("env.kwargs")}, self.unit)
         self._next_checkpoint = 0.0
-        self.first_step: int = archives.read(resumed)["steps"] if resumed else 0
+        self._was_refused_storage = False
         self._running: dict[str, float] = {}
         self._closing = contextlib.ExitStack()
 
-    def attach(self, model: Any, pool: Pool, watch: Watch) -> None:
+    def attach(self, model: Any, pool: Pool, watch: Watch, sample: Sample) -> None:
         """The job is ready to train. Nothing in the folder has changed before this."""
-        self._model, self._watch = model, watch
+        self._model, self._pool, self._watch, self._sample = model, pool, watch, sample
         if self._resumed:
             check_spaces(archives.read(self._resumed), pool)
+            for remark in archives.restore(self._resumed, model, may_differ=bool(self.settings.callbacks)):
+                say(remark, error=True)
         self._card = write_card(self._config, pool)
-        self.logs = Logs(self.folder.path, pool.shards, self._state.get("logs", {}), bool(model.verbose))
-        self._closing.callback(self.logs.close)
+        self._confirmed_at, self._has_wrappers = model.num_timesteps, pool.has_wrappers()
+        self._open_logs(model.num_timesteps, self._state)
+        self._closing.callback(lambda: self.logs.close())
         self._closing.callback(setattr, watch, "on_fault", watch.on_fault)
         model.set_logger(self.logs.logger)
+        for key, (value, excluded) in self._state.get("learner", {}).get("unlogged", {}).items():
+            model.logger.record(key, value, tuple(excluded))
+        self.unit.settle()
         watch.on_fault = lambda fault: self.logs.fault(model.num_timesteps, fault)
         watch.by_kind.update(self._state.get("faults", {}))
         watch.by_place.update(self._state.get("faults_by_replica", {}))
-        if self._resumed:
-            archives.restore(self._resumed, model)
-            (self.folder.path / "summary.json").unlink(missing_ok=True)
+        (self.folder.path / "summary.json").unlink(missing_ok=True)
         for fault in watch.early:
             watch.on_fault(fault)
         self.folder.describe(self._config.stored())
@@ -80,48 +99,44 @@ class Keeper:
     def checkpoint_is_due(self) -> bool:
         return time.monotonic() >= self._next_checkpoint
 
-    def checkpoint(self) -> None:
-        started, model = time.monotonic(), self._model
-        if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
-            raise Diverged
-        seconds = self.seconds | {
-            part: self.seconds[part] + time.perf_counter() - at for part, at in self._running.items()
-        }
-        with self.timing("checkpoints"):
-            state = {"seconds": seconds, "evaluations": self.evaluations, "evaluated_at": self.evaluated_at}
-            path = self.folder.checkpoint(model.num_timesteps)
-            try:
-                archives.save(path, model, self._card, {**state, **self._faults(), "logs": self.logs.mark()})
-                archives.save(self.folder.last, model, self._card)
-            except OSError as error:
-                raise GymwireError(
-                    f"Cannot write a checkpoint to {self.folder.shown}: {error}. The earlier ones are intact."
-                ) from None
-            for old in self.folder.checkpoints()[: -self.settings.checkpoint.keep]:
-                old.unlink()
-            try:
-                self.upload()
-            except GymwireError as error:
-                say(f"{error}\nTraining goes on, and the next checkpoint tries again.", error=True)
-        now = time.monotonic()
-        self._next_checkpoint = now + max(self.settings.checkpoint.every_s, (now - started) / MAX_CHECKPOINT_SHARE)
+    def log_episode(self, step: int, episode: Episode) -> None:
+        self.logs.episode(step, episode.replica, self.unit.score(episode.outcome), episode.outcome)
 
-    def note_score(self, score: Score) -> None:
+    def confirm_pairing(self) -> None:
+        if self._confirmed_at != self._model.num_timesteps:
+            self._pool.confirm_pairing()
+            self._confirmed_at = self._model.num_timesteps
+
+    def checkpoint(self) -> None:
+        started = time.monotonic()
+        with self.timing("checkpoints"):
+            self.confirm_pairing()
+        silence_s = time.monotonic() - started
+        self._write_checkpoint()
+        now = time.monotonic()
+        pause_s = max((now - started - silence_s) / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
+        self._next_checkpoint = now + max(self.settings.checkpoint.every_s, pause_s)
+
+    def note_score(self, score: Score, score_again: Callable[[Path], Score]) -> None:
+        """`score_again(file)` evaluates a stored policy as this one was."""
         steps = self.evaluated_at = self._model.num_timesteps
         if score.mean is None or score.length is None:
             return
         self.evaluations = [*(entry for entry in self.evaluations if entry[0] != steps), [steps, score.mean]]
-        self.logs.record_now(steps, {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length})
-        unfinished = len(score.unfinished)
-        if self._best is None or (-unfinished, score.mean) >= self._best:
-            self._best = -unfinished, score.mean
-            archives.save(self.folder.best, self._model, {**self._card, "score": score.mean, "unfinished": unfinished})
+        figures = {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length}
+        wrapped = {} if score.wrapped_mean is None else {"eval/mean_wrapped_reward": score.wrapped_mean}
+        self.logs.record_now(steps, figures | wrapped)
+        self._best.offer(score, lambda entries: self._save(self.folder.best, self._card | entries), score_again)
+        self.folder.amend(env_pays=self.unit.env_pays)
 
-    def rescue(self, path: dict[str, str]) -> None:
+    def rescue(self, path: dict[str, str], cause: BaseException) -> None:
         """Save what can be saved of a job that is ending early, without hiding why it ends."""
         try:
-            self.checkpoint()
-            self.finish(None, path, finished=False)
+            if self._was_in_step(cause):
+                self._write_checkpoint()
+                self.finish(None, path, finished=False)
+            else:
+                self._fall_back_to_checkpoint(path)
             self.upload()
         except Diverged:
             pass
@@ -144,7 +159,8 @@ class Keeper:
             "steps": steps,
             "steps_per_second": steps / total_s if total_s else 0.0,
             **(score.summary() if score else {"eval_mean_reward": None}),
-            "best_mean_reward": self._best and self._best[1],
+            "scores_are": "the wrappers' reward" if self.unit.is_wrappers() else "the env's reward",
+            "best_mean_reward": self._best.score(),
             **self._faults(),
             "seconds": {
                 "total": round(total_s, 3),
@@ -158,9 +174,87 @@ class Keeper:
         plot_rewards(self.folder.path, self.settings.env.id, self.evaluations)
         return summary
 
-    def _faults(self) -> dict[str, Any]:
-        return {"faults": dict(self._watch.by_kind), "faults_by_replica": dict(self._watch.by_place.most_common())}
-
     def upload(self) -> None:
         if self._mirror:
             self._mirror.upload(self.folder.path)
+
+    def _write_checkpoint(self) -> None:
+        model = self._model
+        if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
+            raise Diverged
+        seconds = self.seconds | {
+            part: self.seconds[part] + time.perf_counter() - at for part, at in self._running.items()
+        }
+        with self.timing("checkpoints"):
+            state = {
+                "seconds": seconds,
+                "evaluations": self.evaluations,
+                "evaluated_at": self.evaluated_at,
+                "unit": {"differs": self.unit.differs, "has_wrapped_scores": self.unit.has_wrapped_scores},
+                "began_in_format_1": self._began_in_format_1,
+                **self._faults(),
+            }
+            try:
+                self.folder.amend(env_pays=self.unit.env_pays)
+                self._save(self.folder.checkpoint(model.num_timesteps), self._card, state | {"logs": self.logs.mark()})
+                self._save(self.folder.last, self._card)
+            except OSError as error:
+                raise GymwireError(
+                    f"Cannot write a checkpoint to {self.folder.shown}: {error}. The earlier ones are intact."
+                ) from None
+            for old in self.folder.checkpoints()[: -self.settings.checkpoint.keep]:
+                old.unlink()
+            self._try_uploading()
+
+    def _save(self, file: Path, card: dict[str, Any], job_state: dict[str, Any] | None = None) -> None:
+        archives.save(file, self._model, card, self._sample.rows(), job_state)
+
+    def _try_uploading(self) -> None:
+        try:
+            if not self._was_refused_storage:
+                self.upload()
+        except StorageTaken as error:
+            self._was_refused_storage = True
+            say(f"{error}\nTraining goes on.", error=True)
+        except GymwireError as error:
+            say(f"{error}\nTraining goes on, and the next checkpoint tries again.", error=True)
+
+    def _was_in_step(self, cause: BaseException) -> bool:
+        if isinstance(cause, UnaskedFrame):
+            return False
+        try:
+            if self._confirmed_at != self._model.num_timesteps:
+                self._pool.confirm_pairing_after_failure()
+        except UnaskedFrame as error:
+            say(f"Also: {error}", error=True)
+            return False
+        return True
+
+    def _fall_back_to_checkpoint(self, path: dict[str, str]) -> None:
+        """Nobody can tell where the replies began to be shifted, so all since the newest checkpoint is dropped."""
+        newest = self.folder.checkpoints()[-1]
+        self.logs.close()
+        self._model.num_timesteps = int(newest.stem)
+        self._open_logs(int(newest.stem), archives.read(newest, archives.STATE))
+        self.finish(None, path, finished=False)
+        say("What came after the newest checkpoint may hold wrong transitions, and is not kept.", error=True)
+
+    def _open_logs(self, steps: int, state: dict[str, Any]) -> None:
+        """Cut back to a checkpoint's step count and job state."""
+        mark = Mark(steps, sum(state.get("faults", {}).values()), state.get("logs", {}))
+        self.logs = Logs(self.folder.path, self._pool.shards, mark, self._model, self._has_wrappers)
+
+    def _restate_scores(self) -> None:
+        """The scores so far were the wrappers'. The env's own were 0, or in format 1 are not known."""
+        own = None if self._began_in_format_1 else 0.0
+        self.folder.amend(env_pays=True)
+        self.logs.restate_scores(own)
+        self.evaluations = [] if own is None else [[steps, own] for steps, _ in self.evaluations]
+        if episodes := self._model.ep_info_buffer:
+            for entry in episodes:
+                entry["r"] = 0.0
+            if own is None:
+                episodes.clear()
+
+    def _faults(self) -> dict[str, Any]:
+        return {"faults": dict(self._watch.by_kind), "faults_by_replica": dict(self._watch.by_place.most_common())}

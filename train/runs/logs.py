@@ -1,108 +1,88 @@
 """progress.csv, episodes.csv, faults.csv, TensorBoard events and simulator output, all of which can be rewound."""
 
 import contextlib
-import csv
-import io
 import os
+import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.logger import (
-    HumanOutputFormat,
-    KVWriter,
-    Logger,
-    TensorBoardOutputFormat,
-    filter_excluded_keys,
-)
-from tensorboard.compat.proto.summary_pb2 import Summary  # pyright: ignore[reportAttributeAccessIssue]
+from stable_baselines3.common.logger import HumanOutputFormat, KVWriter, Logger, filter_excluded_keys
 
-from ...envs.redaction import escape_controls, printable
+from ...envs.scrubbing import escape_controls, printable
 from ...workers.replica import Fault
-from ...workers.rollouts import Episode
-from .folder import write_text
+from ...workers.scores import Outcome
+from .events import TensorBoard, event_files, overwrite_scalars
+from .tables import Table, as_lines
 
 STEP_KEY = "time/total_timesteps"
-_APPENDED = ("episodes.csv", "faults.csv", "events.out.tfevents.*")
+EPISODE_COLUMNS = ["step", "replica", "worker", "reward", "length"]
+FAULT_COLUMNS = ["step", "kind", "where", "message"]
+# Each figure that is a score, and the one beside it that has the wrappers' total.
+WRAPPED_KEYS = {"rollout/ep_rew_mean": "rollout/ep_wrapped_rew_mean", "eval/mean_reward": "eval/mean_wrapped_reward"}
 
 
-def read_csv(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+class Mark(NamedTuple):
+    """How far the logs had come at a checkpoint."""
 
-
-def _lines(rows: Iterable[Iterable[Any]]) -> str:
-    """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
-        for row in rows
-    )
-    return text.getvalue()
+    steps: int
+    faults: int
+    # The rows of progress.csv, and the bytes of each event file.
+    sizes: dict[str, int]
 
 
 class ProgressCsv(KVWriter):
     """SB3's table, with one row per step count. Its own writer would erase the file on resume."""
 
-    def __init__(self, path: Path, rows_to_keep: int) -> None:
-        self._path, self.rows = path, rows_to_keep
-        self._keys = [STEP_KEY]
+    def __init__(self, table: Table) -> None:
+        self._path, self.rows = table.path, len(table.rows)
         self.last: dict[str, Any] = {}
         self._last_size = 0
-        self._rewrite(self._keys)
+        self._start(table)
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "csv")
         row = {key: value for key, value in values.items() if isinstance(value, str | int | float | np.number)}
         if new_keys := sorted(row.keys() - self._keys):
-            self._file.close()
-            self._rewrite(self._keys + new_keys)
+            self.close()
+            self._start(Table.read(self._path, self._keys + new_keys))
         if self.last.get(STEP_KEY) == step:
             row = self.last | row
             self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_size)
         else:
             self.rows += 1
         self.last = row | {STEP_KEY: step}
-        self._last_size = self._file.write(_lines([[self.last.get(key) for key in self._keys]]).encode())
+        self._last_size = self._file.write(as_lines([[self.last.get(key) for key in self._keys]]).encode())
         self._file.flush()
 
     def close(self) -> None:
         self._file.close()
 
-    def _rewrite(self, keys: list[str]) -> None:
-        old = read_csv(self._path)[: self.rows] if self._path.exists() else []
-        self._keys = list(dict.fromkeys([*(old[0] if old else ()), *keys]))
-        rows = [{key: _number_or_text(row.get(key)) for key in self._keys} for row in old]
-        write_text(self._path, _lines([self._keys, *(row.values() for row in rows)]))
-        if rows:
-            self.last, self._last_size = rows[-1], len(_lines([rows[-1].values()]).encode())
+    def _start(self, table: Table) -> None:
+        table.write()
+        self._keys = table.columns
+        if table.rows:
+            self.last = table.rows[-1] | {STEP_KEY: table.step_of(table.rows[-1])}
+            self._last_size = len(table.lines(table.rows[-1:]).encode())
         self._file = self._path.open("ab")
 
 
-def _number_or_text(cell: str | None) -> Any:
-    for kind in (int, float):
-        with contextlib.suppress(TypeError, ValueError):
-            return kind(cell)  # pyright: ignore[reportArgumentType]
-    return cell
+class RunLogger(Logger):
+    """SB3's logger, with the wrappers' totals beside the scores, and with text that is safe to show."""
 
+    def __init__(self, folder: Path, model: BaseAlgorithm) -> None:
+        super().__init__(str(folder), [])
+        self._model = model
 
-class TensorBoard(TensorBoardOutputFormat):
-    """Writes a row's numbers as one event. SB3 writes and flushes one for each, which is as slow as an update."""
-
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        values = filter_excluded_keys(key_values, key_excluded, "tensorboard")
-        numbers = {key: value for key, value in values.items() if isinstance(value, int | float | np.number)}
-        summary = Summary(value=[{"tag": key, "simple_value": float(value)} for key, value in numbers.items()])
-        self.writer._get_file_writer().add_summary(summary, step)
-        if others := values.keys() - numbers.keys():
-            super().write({key: values[key] for key in others}, dict.fromkeys(others, ("",)), step)
-
-
-class PrintableLogger(Logger):
-    """Callbacks may record text from the outside, or their own arguments."""
+    def dump(self, step: int = 0) -> None:
+        episodes = self._model.ep_info_buffer or ()
+        if "rollout/ep_rew_mean" in self.name_to_value and any("wrapped_r" in entry for entry in episodes):
+            mean = statistics.fmean(entry.get("wrapped_r", entry["r"]) for entry in episodes)
+            self.record(WRAPPED_KEYS["rollout/ep_rew_mean"], mean)
+        super().dump(step)
 
     def record(self, key: str, value: Any, exclude: str | tuple[str, ...] | None = None) -> None:
         super().record(escape_controls(key), printable(value) if isinstance(value, str) else value, exclude)
@@ -112,30 +92,44 @@ class PrintableLogger(Logger):
 
 
 class Logs:
-    """`mark`, if given, is a `mark()` of an earlier process. Whatever was logged after it is dropped."""
+    """The open logs of a run. Whatever an earlier process logged after `mark` is dropped."""
 
-    def __init__(self, folder: Path, shards: Sequence[range], mark: dict[str, int], verbose: bool) -> None:
+    def __init__(
+        self, folder: Path, shards: Sequence[range], mark: Mark, model: BaseAlgorithm, has_wrappers: bool
+    ) -> None:
         self._folder = folder
-        for file in self._appended_files():
-            if file.name in mark:
-                os.truncate(file, min(mark[file.name], file.stat().st_size))
+        self._workers = [number for number, shard in enumerate(shards) for _ in shard]
+        self._episode_columns = EPISODE_COLUMNS + ["wrapped_reward"] * has_wrappers
+        self.logger = RunLogger(folder, model)
+        self._screen = [HumanOutputFormat(sys.stdout)] if model.verbose else []
+        episodes, faults, progress = self._read()
+        episodes.rows = [row for row in episodes.rows if episodes.step_of(row) <= mark.steps]
+        del faults.rows[mark.faults :], progress.rows[mark.sizes.get("progress.csv", 0) :]
+        for file in event_files(folder):
+            if file.name in mark.sizes:
+                os.truncate(file, min(mark.sizes[file.name], file.stat().st_size))
             else:
                 file.unlink()
-        self._workers = [number for number, shard in enumerate(shards) for _ in shard]
-        self._episodes = self._open("episodes.csv", "step,replica,worker,reward,length")
-        self._faults = self._open("faults.csv", "step,kind,where,message")
-        self._progress = ProgressCsv(folder / "progress.csv", mark.get("progress.csv", 0))
-        self._board = TensorBoard(str(folder))
-        writers: list[KVWriter] = [self._progress, self._board]
-        self.logger = PrintableLogger(str(folder), [*writers, HumanOutputFormat(sys.stdout)] if verbose else writers)
+        self._open(episodes, faults, progress)
 
-    def episode(self, step: int, episode: Episode) -> None:
-        self._episodes.write(
-            f"{step},{episode.replica},{self._workers[episode.replica]},{episode.reward},{episode.length}\n"
-        )
+    def episode(self, step: int, replica: int, score: float, outcome: Outcome) -> None:
+        line = f"{step},{replica},{self._workers[replica]},{score},{outcome.length}"
+        wrapped = f",{outcome.wrapped_reward}" if "wrapped_reward" in self._episode_columns else ""
+        self._episodes.write(f"{line}{wrapped}{self._empty_cells}\n")
 
     def fault(self, step: int, fault: Fault) -> None:
-        self._faults.write(_lines([(step, *fault)]))
+        self._faults.write(as_lines([(step, *fault)]))
+
+    def restate_scores(self, own: float | None) -> None:
+        """The scores so far were the wrappers' totals. They move to the columns for those, and `own` fills in."""
+        self.close()
+        episodes, faults, progress = self._read()
+        episodes.move("reward", "wrapped_reward", own)
+        for key, wrapped_key in WRAPPED_KEYS.items():
+            progress.move(key, wrapped_key, own)
+        for file in event_files(self._folder):
+            overwrite_scalars(file, WRAPPED_KEYS, own)
+        self._open(episodes, faults, progress)
 
     def record_now(self, step: int, values: dict[str, float]) -> None:
         """Leaves what the algorithm has recorded for its own next row."""
@@ -159,20 +153,29 @@ class Logs:
     def mark(self) -> dict[str, int]:
         self.flush()
         return {"progress.csv": self._progress.rows} | {
-            file.name: file.stat().st_size for file in self._appended_files()
+            file.name: file.stat().st_size for file in event_files(self._folder)
         }
 
     def close(self) -> None:
-        for closable in (self._episodes, self._faults, self.logger):
+        for closable in (self._episodes, self._faults, self._progress, self._board):
             # On a full disk this fails too, and must not hide the first failure.
             with contextlib.suppress(OSError):
                 closable.close()
 
-    def _appended_files(self) -> list[Path]:
-        return [file for pattern in _APPENDED for file in self._folder.glob(pattern)]
+    def _read(self) -> tuple[Table, Table, Table]:
+        return (
+            Table.read(self._folder / "episodes.csv", self._episode_columns),
+            Table.read(self._folder / "faults.csv", FAULT_COLUMNS),
+            Table.read(self._folder / "progress.csv", [STEP_KEY]),
+        )
 
-    def _open(self, name: str, header: str) -> io.TextIOWrapper:
-        file = (self._folder / name).open("a", encoding="utf-8", newline="")
-        if not file.tell():
-            file.write(header + "\n")
-        return file
+    def _open(self, episodes: Table, faults: Table, progress: Table) -> None:
+        # For the columns that somebody has added.
+        self._empty_cells = "," * (len(episodes.columns) - len(self._episode_columns))
+        episodes.write()
+        faults.write()
+        self._episodes, self._faults = (
+            table.path.open("a", encoding="utf-8", newline="") for table in (episodes, faults)
+        )
+        self._progress, self._board = ProgressCsv(progress), TensorBoard(str(self._folder))
+        self.logger.output_formats = [self._progress, self._board, *self._screen]

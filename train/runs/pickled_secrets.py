@@ -8,7 +8,8 @@ import cloudpickle
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ...envs.redaction import REDACTED, SECRETS, holds_secret, is_secret_name, scrub
+from ...envs.redaction import REDACTED, is_secret_name
+from ...envs.scrubbing import SECRETS, holds_secret, scrub
 
 
 def save_without_secrets(model: BaseAlgorithm, file: IO[bytes]) -> None:

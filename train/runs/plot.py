@@ -1,5 +1,6 @@
 """rewards.png."""
 
+import csv
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +16,11 @@ MAX_POINTS = 5000
 def plot_rewards(folder: Path, title: str, evaluations: Sequence[Sequence[float]]) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    lines = (folder / "episodes.csv").read_text().splitlines()[1:]
+    with (folder / "episodes.csv").open(encoding="utf-8", newline="") as table:
+        # A run that began in format 1 may have episodes whose own reward is not known.
+        lines = [(row[0], row[3]) for row in csv.reader(table) if row[3]][1:]
     if lines:
-        steps, rewards = np.loadtxt(lines, delimiter=",", usecols=(0, 3), ndmin=2).T
+        steps, rewards = np.array(lines, float).T
         shown = slice(None, None, len(steps) // MAX_POINTS + 1)
         window = min(max(len(steps) // 20, 1), 100)
         totals, ends = np.concatenate([[0], rewards.cumsum()]), np.arange(1, len(steps) + 1)

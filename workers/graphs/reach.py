@@ -95,9 +95,12 @@ class Reach:
         return [*held, *map(space.get, named)]
 
     def _is_users(self, module: Any) -> bool:
-        package, file = _package(module), getattr(sys.modules.get(module), "__file__", None) or ""
-        is_library = package in _FRAMEWORKS or package in sys.builtin_module_names or file.startswith(_INSTALLED)
-        return package in self._packages or not is_library
+        return _package(module) in self._packages or not is_library(module)
+
+
+def is_library(module: Any) -> bool:
+    package, file = _package(module), getattr(sys.modules.get(module), "__file__", None) or ""
+    return package in _FRAMEWORKS or package in sys.builtin_module_names or file.startswith(_INSTALLED)
 
 
 def _package(module: Any) -> str:

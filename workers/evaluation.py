@@ -1,0 +1,88 @@
+"""Evaluating on a worker. Each episode runs in an env as the config builds it, which training has not changed."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from .actors import Actor
+from .replica import Replica
+from .scheduler import Scheduler
+from .trials import Player, Trial
+
+# One more connection may take this long for its first frame, or three times as long as the training one took.
+LEAST_ADMISSION_S = 5
+
+
+class Terms(NamedTuple):
+    max_steps: int
+    # Whether to use the training connections. Otherwise each gets one more beside it, if the outside takes that.
+    borrows: bool
+    # No training follows, so its envs can make room.
+    is_last: bool = False
+
+
+class Evaluator:
+    """Plays a worker's share of an evaluation.
+
+    `guest_of(replica)` is a context with a new replica beside a training one, and its own simulator if it needs one.
+    """
+
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        scheduler: Scheduler,
+        guest_of: Callable[[Replica], contextlib.AbstractContextManager[Replica]],
+    ) -> None:
+        self._replicas, self._scheduler, self._guest_of = replicas, scheduler, guest_of
+        # The rows whose outside has turned one more connection away. It is not asked again.
+        self._full: set[int] = set()
+
+    def evaluate(self, actor: Actor, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
+        """`seeds` by the row of the replica that stands for them."""
+        trials: list[Trial] = []
+        if terms.is_last and not terms.borrows:
+            self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
+        # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
+        for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
+            self._play({row: seeds[row] for row in rows}, actor, terms, trials)
+        return trials
+
+    def _play(self, seeds: Mapping[int, Sequence[int]], actor: Actor, terms: Terms, trials: list[Trial]) -> None:
+        scheduler, leases = self._scheduler, {row: contextlib.ExitStack() for row in seeds}
+        try:
+            replicas = scheduler.map(lambda row: self._untouched(row, terms, leases[row]), seeds)
+            jobs = {
+                row: Player(replica, actor, row, terms.max_steps, not scheduler.overlapped).play(seeds[row], trials)
+                for row, replica in zip(seeds, replicas, strict=True)
+            }
+            scheduler.run(jobs, actor.act)
+        finally:
+            scheduler.map(lambda row: leases[row].close(), seeds)
+
+    def _untouched(self, row: int, terms: Terms, lease: contextlib.ExitStack) -> Replica:
+        replica = self._replicas[row]
+        if terms.is_last and replica.first_reset_s is None:
+            return replica
+        if not (terms.borrows or row in self._full):
+            guest = lease.enter_context(self._guest_of(replica))
+            timeout_s = max(LEAST_ADMISSION_S, 3 * (replica.first_reset_s or 0))
+            if not _shares_a_server(replica) or guest.is_admitted(timeout_s):
+                return guest
+            self._full.add(row)
+        lease.enter_context(replica.lent())
+        return replica
+
+    @staticmethod
+    def _retire(replica: Replica) -> None:
+        if replica.first_reset_s is not None and not _shares_a_server(replica):
+            replica.close()
+            if replica.simulator and replica.plan.recipe.launch_per == "replica":
+                replica.simulator.terminate()
+
+
+def _shares_a_server(replica: Replica) -> bool:
+    """Whether a replica beside this one would be one more client of the same outside."""
+    recipe = replica.plan.recipe
+    if recipe.has_own_simulators():
+        return False
+    return replica.stack.is_connected() if replica.stack else bool(recipe.typed_class() or recipe.is_threaded())
