@@ -25,8 +25,9 @@ def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
     verdict, is_connected = pool.judge_worlds(), pool.is_connected()
     if verdict is Verdict.SHARED:
         raise GymwireError(SHARED_WORLD if is_connected else SHARED_PROCESS)
-    addresses = pool.addresses()
-    distinct = next((at for at, address in enumerate(addresses) if address in addresses[:at]), pool.replicas)
+    first_at: dict[str, int] = {}
+    repeats = (at for at, address in enumerate(pool.addresses()) if first_at.setdefault(address, at) != at)
+    distinct = next(repeats, pool.replicas)
     if verdict is Verdict.SEPARATE or not is_connected or distinct == pool.replicas:
         return pool.replicas
     doubt = f"Whether each connection gets a world of its own is {verdict.value}."

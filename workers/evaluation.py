@@ -1,6 +1,7 @@
 """Evaluating on a worker. Each episode runs in an env as the config builds it, which training has not changed."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class Evaluator:
     def evaluate(self, actor: Actor, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
         """`seeds` by the row of the replica that stands for them."""
         trials: list[Trial] = []
-        if terms.is_last and not terms.borrows:
+        if not self._shares_a_server and terms.is_last and not terms.borrows:
             self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
         # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
         for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
@@ -66,23 +67,20 @@ class Evaluator:
         if not (terms.borrows or row in self._full):
             guest = lease.enter_context(self._guest_of(replica))
             timeout_s = max(LEAST_ADMISSION_S, 3 * (replica.first_reset_s or 0))
-            if not _shares_a_server(replica) or guest.is_admitted(timeout_s):
+            if not self._shares_a_server or guest.is_admitted(timeout_s):
                 return guest
             self._full.add(row)
         lease.enter_context(replica.lent())
         return replica
 
-    @staticmethod
-    def _retire(replica: Replica) -> None:
-        if replica.first_reset_s is not None and not _shares_a_server(replica):
+    def _retire(self, replica: Replica) -> None:
+        if replica.first_reset_s is not None:
             replica.close()
             if replica.simulator and replica.plan.recipe.launch_per == "replica":
                 replica.simulator.terminate()
 
-
-def _shares_a_server(replica: Replica) -> bool:
-    """Whether a replica beside this one would be one more client of the same outside."""
-    recipe = replica.plan.recipe
-    if recipe.has_own_simulators():
-        return False
-    return replica.stack.is_connected() if replica.stack else bool(recipe.typed_class() or recipe.is_threaded())
+    @functools.cached_property
+    def _shares_a_server(self) -> bool:
+        """Whether a replica beside a training one would be one more client of the same outside."""
+        first = self._replicas[0]
+        return not first.plan.recipe.has_own_simulators() and first.ready().is_connected()

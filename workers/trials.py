@@ -45,7 +45,7 @@ class Player:
         replica, waiting, tries = self.replica, deque(seeds), Counter[int]()
         # Those whose connection has not yet been seen to be in step.
         unconfirmed: list[Trial] = []
-        has_faults = False
+        has_faults, is_typed = False, bool(replica.plan.recipe.typed_class())
         while waiting:
             seed, incarnation = waiting.popleft(), replica.incarnation
             tries[seed] += 1
@@ -59,7 +59,7 @@ class Player:
                 unconfirmed.append(trial)
             else:
                 waiting.appendleft(seed)
-            if has_faults or not waiting or not replica.plan.recipe.typed_class():
+            if has_faults or not waiting or not is_typed:
                 replica.confirm_pairing()
                 trials += unconfirmed
                 unconfirmed.clear()

@@ -1,6 +1,7 @@
 """progress.csv, episodes.csv, faults.csv, TensorBoard events and simulator output, all of which can be rewound."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import sys
@@ -38,17 +39,17 @@ class ProgressCsv(KVWriter):
     """SB3's table, with one row per step count. Its own writer would erase the file on resume."""
 
     def __init__(self, table: Table) -> None:
-        self._path, self.rows = table.path, len(table.rows)
-        self.last: dict[str, Any] = {}
-        self._last_size = 0
-        self._start(table)
+        self._path, self.last, self._last_size = table.path, dict[str, Any](), 0
+        self._open(table)
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "csv")
         row = {key: value for key, value in values.items() if isinstance(value, str | int | float | np.number)}
         if new_keys := sorted(row.keys() - self._keys):
             self.close()
-            self._start(Table.read(self._path, self._keys + new_keys))
+            table = Table(self._path, self._keys + new_keys)
+            table.rewrite(table.rows())
+            self._open(table)
         if self.last.get(STEP_KEY) == step:
             row = self.last | row
             self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_size)
@@ -61,12 +62,13 @@ class ProgressCsv(KVWriter):
     def close(self) -> None:
         self._file.close()
 
-    def _start(self, table: Table) -> None:
-        table.write()
-        self._keys = table.columns
-        if table.rows:
-            self.last = table.rows[-1] | {STEP_KEY: table.step_of(table.rows[-1])}
-            self._last_size = len(table.lines(table.rows[-1:]).encode())
+    def _open(self, table: Table) -> None:
+        """`table` has just been rewritten."""
+        rows = list(table.rows())
+        self._keys, self.rows = table.columns, len(rows)
+        if rows:
+            self.last = dict(zip(self._keys, rows[-1], strict=True)) | {STEP_KEY: table.step_of(rows[-1])}
+            self._last_size = len(as_lines(rows[-1:]).encode())
         self._file = self._path.open("ab")
 
 
@@ -103,8 +105,11 @@ class Logs:
         self.logger = RunLogger(folder, model)
         self._screen = [HumanOutputFormat(sys.stdout)] if model.verbose else []
         episodes, faults, progress = self._read()
-        episodes.rows = [row for row in episodes.rows if episodes.step_of(row) <= mark.steps]
-        del faults.rows[mark.faults :], progress.rows[mark.sizes.get("progress.csv", 0) :]
+        for table in (episodes, faults, progress):
+            table.check()
+        episodes.rewrite(row for row in episodes.rows() if episodes.step_of(row) <= mark.steps)
+        faults.rewrite(itertools.islice(faults.rows(), mark.faults))
+        progress.rewrite(itertools.islice(progress.rows(), mark.sizes.get("progress.csv", 0)))
         for file in event_files(folder):
             if file.name in mark.sizes:
                 os.truncate(file, min(mark.sizes[file.name], file.stat().st_size))
@@ -124,9 +129,8 @@ class Logs:
         """The scores so far were the wrappers' totals. They move to the columns for those, and `own` fills in."""
         self.close()
         episodes, faults, progress = self._read()
-        episodes.move("reward", "wrapped_reward", own)
-        for key, wrapped_key in WRAPPED_KEYS.items():
-            progress.move(key, wrapped_key, own)
+        episodes.rewrite(episodes.moved({"reward": "wrapped_reward"}, own))
+        progress.rewrite(progress.moved(WRAPPED_KEYS, own))
         for file in event_files(self._folder):
             overwrite_scalars(file, WRAPPED_KEYS, own)
         self._open(episodes, faults, progress)
@@ -164,16 +168,14 @@ class Logs:
 
     def _read(self) -> tuple[Table, Table, Table]:
         return (
-            Table.read(self._folder / "episodes.csv", self._episode_columns),
-            Table.read(self._folder / "faults.csv", FAULT_COLUMNS),
-            Table.read(self._folder / "progress.csv", [STEP_KEY]),
+            Table(self._folder / "episodes.csv", self._episode_columns),
+            Table(self._folder / "faults.csv", FAULT_COLUMNS),
+            Table(self._folder / "progress.csv", [STEP_KEY]),
         )
 
     def _open(self, episodes: Table, faults: Table, progress: Table) -> None:
         # For the columns that somebody has added.
         self._empty_cells = "," * (len(episodes.columns) - len(self._episode_columns))
-        episodes.write()
-        faults.write()
         self._episodes, self._faults = (
             table.path.open("a", encoding="utf-8", newline="") for table in (episodes, faults)
         )

@@ -3,15 +3,15 @@
 import contextlib
 import csv
 import io
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...envs.errors import GymwireError
-from .folder import write_text
+from .folder import replacing
 
-Row = dict[str, Any]
+Row = list[str]
 
 
 def as_lines(rows: Iterable[Iterable[Any]]) -> str:
@@ -30,57 +30,70 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}"
 
 
-@dataclass
 class Table:
-    """A whole file in memory. Its first column is a step count."""
+    """A file whose first column is a step count. It may have millions of rows, so they are never all in memory.
 
-    path: Path
-    columns: list[str]
-    rows: list[Row]
+    Its `columns` are those asked for, and then any others that the file has. A missing file has no rows.
+    """
 
-    @classmethod
-    def read(cls, path: Path, columns: Sequence[str]) -> "Table":
-        """With these columns first, and then any others that the file has. A missing file has no rows."""
-        csv.field_size_limit(2**31 - 1)
-        try:
-            text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
-        except UnicodeDecodeError as error:
-            # A kill may have cut the last character in two.
-            if error.reason != "unexpected end of data":
-                raise _unreadable(path, "it is not UTF-8") from None
-            text = error.object[: error.start].decode("utf-8-sig")
-        header, *lines = [line for line in csv.reader(io.StringIO(text, newline="")) if any(line)] or [list(columns)]
-        if columns[0] not in header:
-            raise _unreadable(path, f"its first line has no column {columns[0]} between commas")
-        # A kill may also have left half a line.
-        if lines and len(lines[-1]) < len(header) and not text.endswith(("\n", "\r")):
-            lines.pop()
-        table = cls(path, list(dict.fromkeys([*columns, *filter(None, header)])), [])
-        table.rows = [dict(zip(header, line, strict=False)) for line in lines]
-        for row in table.rows:
-            table.step_of(row)
-        return table
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path = path
+        self._header = next(self._lines(), list(columns))
+        if columns[0] not in self._header:
+            raise self._unreadable(f"its first line has no column {columns[0]} between commas")
+        self.columns = list(dict.fromkeys([*columns, *filter(None, self._header)]))
+
+    def check(self) -> None:
+        """Raise now what a `rewrite` would raise halfway."""
+        for row in self.rows():
+            self.step_of(row)
+
+    def rows(self) -> Iterator[Row]:
+        places = [self._header.index(name) if name in self._header else None for name in self.columns]
+        is_in_order = self._header == self.columns
+        for line, following in itertools.pairwise(itertools.chain(itertools.islice(self._lines(), 1, None), [None])):
+            if len(line) == len(places) and is_in_order:
+                yield line
+            # A kill may have left half a line.
+            elif following or len(line) >= len(self._header):
+                yield ["" if at is None or at >= len(line) else line[at] for at in places]
 
     def step_of(self, row: Row) -> int:
         try:
-            return int(float(row.get(self.columns[0], "")))
+            return int(float(row[0]))
         except (ValueError, OverflowError):
-            raise _unreadable(self.path, f"a row has {row.get(self.columns[0])!r} for its {self.columns[0]}") from None
+            raise self._unreadable(f"a row has {row[0]!r} for its {self.columns[0]}") from None
 
-    def move(self, source: str, target: str, filler: Any) -> None:
-        """Each value of one column goes to another, unless that has one, and the filler takes its place."""
-        for row in self.rows:
-            if row.get(source):
-                row[target], row[source] = row.get(target) or row[source], filler
-        if target not in self.columns and any(target in row for row in self.rows):
-            self.columns.append(target)
+    def moved(self, targets: Mapping[str, str], filler: float | None) -> Iterator[Row]:
+        """The rows with each column's value in its target, unless that has one, and the filler in its place."""
+        present = [source for source in targets if source in self.columns]
+        self.columns += [targets[source] for source in present if targets[source] not in self.columns]
+        pairs = [(self.columns.index(source), self.columns.index(targets[source])) for source in present]
 
-    def lines(self, rows: Iterable[Row]) -> str:
-        return as_lines(map(row.get, self.columns) for row in rows)
+        def move(row: Row) -> Row:
+            for source, target in pairs:
+                if row[source]:
+                    row[target], row[source] = row[target] or row[source], "" if filler is None else str(filler)
+            return row
 
-    def write(self) -> None:
-        write_text(self.path, as_lines([self.columns]) + self.lines(self.rows))
+        return map(move, self.rows())
 
+    def rewrite(self, rows: Iterable[Row]) -> None:
+        """Replace the file, in the one form that rows can be appended to."""
+        with replacing(self.path) as file:
+            text = io.TextIOWrapper(file, "utf-8", newline="")
+            csv.writer(text, lineterminator="\n").writerows(itertools.chain([self.columns], rows))
+            text.detach()
+        self._header = list(self.columns)
 
-def _unreadable(path: Path, reason: str) -> GymwireError:
-    return GymwireError(f"Cannot continue {path}: {reason}. Save it as comma-separated UTF-8, or move it away.")
+    def _lines(self) -> Iterator[Row]:
+        if self.path.exists():
+            csv.field_size_limit(2**31 - 1)
+            # A kill may have cut the last character in two.
+            with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                yield from filter(any, csv.reader(file))
+
+    def _unreadable(self, reason: str) -> GymwireError:
+        return GymwireError(
+            f"Cannot continue {self.path}: {reason}. Save it as comma-separated UTF-8, or move it away."
+        )
