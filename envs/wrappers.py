@@ -1,63 +1,103 @@
 """Finding out whether a wrapper learns from the observations that pass through it."""
 
 import copy
-import pickle
+import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 
-from .recipe import apply_wrapper
+# The first episode's length, unless that takes too long, and the second's, which outlasts a stack of frames.
+HISTORY_STEPS, HISTORY_S, VIEW_STEPS = 2100, 0.3, 100
 
-# Longer than a stack of frames or a delay remembers.
-STEPS = 100
+
+def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """An env's wrappers from the outside in, and then the env."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from layers(env.env)
 
 
 class _Tape(gymnasium.Env):
-    """Shows the observations that it is given, whatever the actions."""
+    """Shows one observation over and over, whatever the actions."""
 
-    def __init__(self, like: gymnasium.Env) -> None:
+    def __init__(self, like: gymnasium.Env, shown: Any) -> None:
         self.observation_space, self.action_space = copy.deepcopy((like.observation_space, like.action_space))
-
-    def insert(self, seed: int, length: int | None) -> None:
-        self.observation_space.seed(seed)
-        self._frames, self._length = [self.observation_space.sample() for _ in range(8)], length
+        self.shown, self.ends = shown, False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        self._age = 0
-        return copy.deepcopy(self._frames[0]), {}
+        return copy.deepcopy(self.shown), {}
 
     def step(self, action: Any) -> Any:
-        self._age += 1
-        return copy.deepcopy(self._frames[self._age % len(self._frames)]), 0.0, self._age == self._length, False, {}
+        return copy.deepcopy(self.shown), 0.0, self.ends, False, {}
 
 
-def learns_statistics(wrapper: Any, inner: gymnasium.Env) -> bool:
+def learns_statistics(wrapper: gymnasium.Wrapper) -> bool:
     """Whether the same episode looks different through the wrapper after another first episode.
 
-    `wrapper` is an entry of `env.wrappers`, and `inner` has the spaces that it wraps. `inner` is not stepped.
+    Only copies of it are run, on made-up observations, and only if it is one that changes them.
     """
-
-    def view_after(history: int) -> bytes:
-        tape = _Tape(inner)
-        env, observation = apply_wrapper(wrapper, tape), None
-        env.action_space.seed(0)
-        for seed, length in ((history, STEPS // 2), (0, None)):
-            tape.insert(seed, length)
-            env.reset(seed=0)
-            for _ in range(STEPS):
-                observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
-                if terminated or truncated:
-                    break
-        return pickle.dumps(observation)
-
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            first = view_after(1)
-            # The third run tells learning from noise.
-            return first != view_after(2) and first == view_after(1)
+            return _Trial(wrapper).shows_learning()
     except Exception:
-        # It needs the real env, as Atari's wrappers do.
+        # It holds a file or a device, or it needs the real env.
         return False
+
+
+class _Trial:
+    def __init__(self, wrapper: gymnasium.Wrapper) -> None:
+        self._wrapper, self._steps = wrapper, None
+        inner, outer = copy.deepcopy((wrapper.env.observation_space, wrapper.action_space))
+        inner.seed(0)
+        outer.seed(0)
+        self._usual, self._unusual, self._action = inner.sample(), _extreme(inner), outer.sample()
+
+    def shows_learning(self) -> bool:
+        env, _ = self._on_tape(self._usual)
+        if not isinstance(env, gymnasium.ObservationWrapper) and data_equivalence(env.reset(seed=0)[0], self._usual):
+            return False
+        first, again, other = map(self._view_after, (self._usual, self._usual, self._unusual))
+        # Noise makes the first two differ as well.
+        return bool(np.abs(other - again).sum() > 10 * np.abs(again - first).sum())
+
+    def _on_tape(self, shown: Any) -> tuple[gymnasium.Env, _Tape]:
+        tape = _Tape(self._wrapper.env, shown)
+        # deepcopy takes what its memo holds for an object as that object's copy.
+        return copy.deepcopy(self._wrapper, {id(layer): tape for layer in layers(self._wrapper.env)}), tape
+
+    def _view_after(self, history: Any) -> np.ndarray:
+        env, tape = self._on_tape(history)
+        env.reset(seed=0)
+        steps, deadline = 0, time.monotonic() + HISTORY_S
+        while steps < (self._steps or HISTORY_STEPS) and (self._steps or not steps or time.monotonic() < deadline):
+            env.step(self._action)
+            steps += 1
+        self._steps, tape.ends = steps, True
+        env.step(self._action)
+        tape.shown, tape.ends = self._usual, False
+        env.reset(seed=0)
+        view = [env.step(self._action)[0] for _ in range(VIEW_STEPS)][VIEW_STEPS // 2 :]
+        return np.array([_numbers(observation) for observation in view])
+
+
+def _extreme(space: spaces.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _extreme(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_extreme, space))
+    if isinstance(space, spaces.Box):
+        return np.minimum(space.high, np.maximum(space.low, 0) + 1e3).astype(space.dtype)
+    return space.sample()
+
+
+def _numbers(observation: Any) -> np.ndarray:
+    if isinstance(observation, dict | tuple):
+        parts = observation.values() if isinstance(observation, dict) else observation
+        return np.concatenate([_numbers(part) for part in parts])
+    return np.ravel(observation).astype(float)

@@ -32,7 +32,12 @@ def join_ray(settings: Settings, stack: contextlib.ExitStack) -> None:
 
 
 def open_pool(
-    config: JobConfig, layout: Layout, watch: Watch, stack: contextlib.ExitStack, entropy: tuple[int, ...] = ()
+    config: JobConfig,
+    layout: Layout,
+    watch: Watch,
+    stack: contextlib.ExitStack,
+    entropy: tuple[int, ...] = (),
+    evaluates: bool = False,
 ) -> tuple[Pool, JobConfig]:
     """Workers whose replicas have a world each, for as long as the stack lasts.
 
@@ -44,6 +49,7 @@ def open_pool(
 
     def start(settings: Settings) -> Pool:
         plan = Plan(settings.env, (settings.seed, *entropy), layout)
+        plan = plan.for_evaluation() if evaluates else plan
         pool = Pool(plan, settings.env.replicas, settings.workers, Learner(watch.listen, watch.check))
         return stack.enter_context(contextlib.closing(pool))
 

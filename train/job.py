@@ -51,6 +51,8 @@ class Job(BaseCallback):
         self._env = env = PoolVecEnv(pool, keeper.unit)
         self._lock_step = why_lock_step(algorithm, algorithm.arguments(env))
         self._borrows = bool(settings.eval.episodes) and evaluation_borrows(pool, settings, bool(settings.eval.every))
+        if self._borrows:
+            pool.call("prepare_lending", setup=True)
         model: Any = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
         self.model = model
         pool.begin()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .actors import Actor
+from .isolation import fingerprint
 from .replica import Replica
 from .scheduler import Scheduler
 from .trials import Player, Trial
@@ -37,6 +38,18 @@ class Evaluator:
         self._replicas, self._scheduler, self._guest_of = replicas, scheduler, guest_of
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
+        # By row, how a plain env answered some moves before training, if it does so repeatably.
+        self._habits: dict[int, bytes] = {}
+
+    def note_habits(self) -> None:
+        """For plain envs that will be lent. It shows later whether one has changed itself, as with a curriculum."""
+
+        def note(row: int) -> None:
+            replica = self._replicas[row]
+            if not replica.ready().typed and (first := fingerprint(replica)) and first == fingerprint(replica):
+                self._habits[row] = first
+
+        self._scheduler.map(note, range(len(self._replicas)))
 
     def evaluate(self, actor: Actor, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
         """`seeds` by the row of the replica that stands for them."""
@@ -70,7 +83,10 @@ class Evaluator:
             if not self._shares_a_server or guest.is_admitted(timeout_s):
                 return guest
             self._full.add(row)
-        lease.enter_context(replica.lent())
+        is_unchanged = not replica.journal.calls
+        if is_unchanged and row in self._habits:
+            is_unchanged = fingerprint(replica) in (self._habits[row], None)
+        lease.enter_context(replica.lent(is_unchanged))
         return replica
 
     def _retire(self, replica: Replica) -> None:

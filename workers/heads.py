@@ -19,7 +19,7 @@ from .actors import Actor, Noise, Weights
 from .batches import Batch, each, take
 from .graphs.record import unvalidated_distributions
 from .lens import Lens, moments_of
-from .network_state import preserved, restore_state
+from .network_state import note_as_built, preserved, restore_state
 from .randomness import seeded_globally
 
 _LOCK_STEP_ADVICE = "A subclass of the algorithm would run in lock-step, and act as SB3 does."
@@ -44,6 +44,7 @@ class PolicyBuilder(NamedTuple):
     def __call__(self) -> Any:
         with seeded_globally(self.seed):
             policy = self.construct()
+        note_as_built(policy)
         policy.set_training_mode(False)
         return policy.requires_grad_(False)
 

@@ -73,6 +73,16 @@ Turn = Callable[[Move | None, Move | None], Sight | None]
 Script = Iterator[tuple[Move | None, Move | None]]
 
 
+def fingerprint(replica: Replica) -> bytes | None:
+    """What a replica shows, inside and outside its wrappers, over the same few moves. None after a fault."""
+    seen = b""
+    for move in (Move(True, 0), *(Move(False, step) for step in range(STEPS))):
+        if not (sight := move.make(replica)):
+            return None
+        seen += sight.digest + _digest((replica.observation, sight.ended))
+    return seen
+
+
 class _Cut(Exception):
     """Faults cut every try."""
 

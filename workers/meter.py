@@ -1,9 +1,10 @@
 """Measuring episodes inside the wrappers, which may clip the rewards or end an episode at each lost life."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
+
+from ..envs.wrappers import layers
 
 # By name, since importing SB3's would import torch.
 MARKERS = {"Monitor", "RecordEpisodeStatistics"}
@@ -23,35 +24,56 @@ class EpisodeMeter:
         self.has_paid, self.resets = False, 0
         # The reward and length of each episode that has ended, or was left by a reset, until somebody clears it.
         self.closed: list[tuple[float, int]] = []
+        # Whether a step has come through since somebody cleared it. A wrapper may go around this layer.
+        self.has_stepped = False
         # The newest observation and reward.
         self.latest: tuple[Any, Any] = None, None
-        # While set, the episode may not go on, whatever the wrappers believe. A reset clears it.
-        self.needs_reset = False
+        self._info: dict[str, Any] = {}
+        # While set, a step does not reach the env, and tells the wrappers that time has run out. A reset clears it.
+        self.is_cut = False
         self._is_open = False
+        # An env may call its own `step` or `reset`, as for an opponent's move. Only the outer call counts.
+        self._is_inside = False
 
     @staticmethod
     def inside(wrapped: gymnasium.Env, bare: gymnasium.Env) -> "EpisodeMeter | None":
         """At the outermost marker, or else on the bare env. None if no wrapper lies outside that place."""
         marked = (layer for layer in layers(wrapped) if MARKERS & {kind.__name__ for kind in type(layer).__mro__})
-        layer = next(marked, bare)
-        present = getattr(layer.step, "__self__", None)
-        if isinstance(present, EpisodeMeter):
-            return present
+        # A wrapper may have taken off the bare env's time limit.
+        kept = (layer for layer in layers(wrapped) if any(layer is each for each in layers(bare)))
+        layer = next(marked, next(kept, bare))
         return None if layer is wrapped else EpisodeMeter(layer)
 
+    def cut(self) -> None:
+        """The episode may not go on, whatever the wrappers believe."""
+        self.is_cut = self._is_open
+
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._is_inside:
+            return self._reset(*arguments, **keywords)
         self._close()
-        result = self._reset(*arguments, **keywords)
-        self.reward, self.length, self._is_open, self.needs_reset = 0.0, 0, True, False
+        self._is_inside = True
+        try:
+            result = self._reset(*arguments, **keywords)
+        finally:
+            self._is_inside = False
+        self.reward, self.length, self._is_open, self.is_cut = 0.0, 0, True, False
+        self.latest, self._info = (result[0], None), result[1] or {}
         self.resets += 1
         return result
 
     def step(self, *arguments: Any, **keywords: Any) -> Any:
-        if self.needs_reset:
-            raise gymnasium.error.ResetNeeded("A wrapper went on with an episode that was given up.")
-        result = self._step(*arguments, **keywords)
-        observation, reward, terminated, truncated, _ = result
-        self.latest = observation, reward
+        if self._is_inside:
+            return self._step(*arguments, **keywords)
+        if self.is_cut:
+            return self.latest[0], 0.0, False, True, dict(self._info)
+        self._is_inside = True
+        try:
+            result = self._step(*arguments, **keywords)
+        finally:
+            self._is_inside = False
+        observation, reward, terminated, truncated, self._info = result
+        self.latest, self.has_stepped = (observation, reward), True
         self.reward += float(reward)
         self.length += 1
         if reward:
@@ -64,10 +86,3 @@ class EpisodeMeter:
         if self._is_open:
             self._is_open = False
             self.closed.append((self.reward, self.length))
-
-
-def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    """An env's wrappers from the outside in, and then the env."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from layers(env.env)

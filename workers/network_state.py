@@ -2,8 +2,9 @@
 
 import contextlib
 import random
+import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
+from ..envs.errors import GymwireError
 from .graphs.reach import is_library
 
 # Code, and objects of other libraries. They stay as the constructor makes them.
@@ -30,6 +32,7 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     np.random.Generator: (lambda rng: rng.bit_generator.state, lambda rng, to: setattr(rng.bit_generator, "state", to)),
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
 }
+_BUILT_TEXTS = weakref.WeakKeyDictionary[Any, Mapping[str, str]]()
 
 
 class State(NamedTuple):
@@ -39,9 +42,15 @@ class State(NamedTuple):
     arrays: dict[str, Any]
     # The paths of what could not be described.
     unknown: tuple[str, ...] = ()
+    texts: Mapping[str, str] = {}
 
     def in_numpy(self) -> "State":
         return State(self.tree, {path: as_array(part) for path, part in self.arrays.items()})
+
+
+def note_as_built(network: torch.nn.Module) -> None:
+    """Text that the constructor has set stays as each machine's own sets it, since it may be a path or a device."""
+    _BUILT_TEXTS[network] = state_of(network).texts
 
 
 def as_array(part: Any) -> np.ndarray:
@@ -51,9 +60,14 @@ def as_array(part: Any) -> np.ndarray:
 def state_of(holder: Any, left_out: Container[int] = (), is_secret: Callable[[Any], bool] = lambda _: False) -> State:
     """What the attributes hold, through layers, containers and the user's own objects. `left_out` has ids."""
     arrays, seen, unknown = dict[str, Any](), dict[int, Any](), list[str]()
+    texts, built_texts = dict[str, str](), _BUILT_TEXTS.get(holder, {})
 
     def describe(value: Any, path: str) -> Any:
         if type(value) in (bool, int, float, str, type(None)):
+            if type(value) is str:
+                texts[path] = value
+                if built_texts.get(path) == value:
+                    return {"kind": "built text", "path": path}
             return _AS_BUILT if is_secret(value) else value
         if id(value) in left_out:
             return _AS_BUILT
@@ -83,7 +97,7 @@ def state_of(holder: Any, left_out: Container[int] = (), is_secret: Callable[[An
         unknown.append(path)
         return _AS_BUILT
 
-    return State(describe(holder, ""), arrays, tuple(unknown))
+    return State(describe(holder, ""), arrays, tuple(unknown), texts)
 
 
 def restore_state(holder: Any, state: State) -> None:
@@ -104,6 +118,8 @@ def restore_state(holder: Any, state: State) -> None:
         match node:
             case {"kind": "tensor" | "array" as kind, "path": path}:
                 return _filled(old, as_array(state.arrays[path]), kind)
+            case {"kind": "built text", "path": path}:
+                return _BUILT_TEXTS.get(holder, {}).get(path, old)
             case {"kind": "enum", "name": name} if isinstance(old, Enum):
                 return type(old).__members__.get(name, old)
             case {"kind": "generator", "state": inner} if type(old) in _GENERATORS:
@@ -135,10 +151,15 @@ def restore_state(holder: Any, state: State) -> None:
 def preserved(network: torch.nn.Module) -> Iterator[None]:
     """Whatever running the network does to its own data meanwhile is undone, such as advancing its own generator."""
     parameters = set(map(id, network.parameters()))
-    tree, arrays, _ = state_of(network, parameters).in_numpy()
+    tree, arrays, *_ = state_of(network, parameters).in_numpy()
     before = State(tree, {path: array.copy() for path, array in arrays.items()})
     try:
         yield
+        if set(map(id, network.parameters())) != parameters:
+            raise GymwireError(
+                "The network makes a layer while it runs, which no optimiser trains and no saved policy has a place "
+                "for. Make it in the constructor."
+            )
     finally:
         after = state_of(network, parameters).in_numpy()
         if after.tree != tree or not all(

@@ -118,7 +118,8 @@ class Publisher:
         policy, moments = self._model.policy, moments_of(self._model)
         if isinstance(self.plan.model, Head):
             weights = Weights(list(moments.values()), state_of(policy).in_numpy())
-            learned = [*weights.arrays, *map(as_array, [*policy.parameters(), *policy.buffers()])]
+            tensors = [each for each in (*policy.parameters(), *policy.buffers()) if each.layout is torch.strided]
+            learned = [*weights.arrays, *map(as_array, tensors)]
         else:
             sources = self._tensors | moments
             weights = Weights([as_array(sources[name]) for name in self.plan.weight_names])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -129,21 +130,26 @@ class Replica:
         return self.stack is not None
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
-        """Meanwhile its env is as the config builds it, and goes on the same connection. The episode is cut."""
-        training, journal = self.stack, self.journal
-        self._renew()
-        self.journal = CallJournal()
+    def lent(self, is_unchanged: bool) -> Iterator[None]:
+        """Meanwhile its env is as the config builds it, and no second connection is opened. The episode is cut.
+
+        A plain env cannot hand its connection over, so unless it `is_unchanged`, it is closed and built again.
+        """
+        training, plan, journal = self.ready(), self.plan, self.journal
+        self.plan, self.journal = plan.for_evaluation(), CallJournal()
+        if training.typed:
+            self._use(EnvStack(self.plan, self.index, training.port))
+            _hand_over(training, self.ready())
+        elif not is_unchanged:
+            self.close()
         try:
             yield
         finally:
-            self.journal = journal
-            if training and training.typed and self.stack and self.stack.typed and training.port == self.stack.port:
-                training.typed.take_connection(self.stack.typed)
+            self.plan, self.journal = plan, journal
+            if training.typed and self.stack and training.port == self.stack.port:
+                _hand_over(self.stack, training)
                 self._use(training)
-            elif training and self.stack and training.shares_env_with(self.stack):
-                self._use(training)
-            else:
+            elif self.stack is not training:
                 self.close()
             self.abandon()
 
@@ -154,19 +160,15 @@ class Replica:
             stack.close()
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        stack, started = self._built(), time.monotonic()
-        if seed is not None and stack.meter and stack.is_used:
-            # A wrapper that is in the middle of a game would answer the reset itself, and play on.
-            stack.meter.needs_reset = True
-            with contextlib.suppress(gymnasium.error.ResetNeeded):
-                self._reset_stack(seed, options)
-            if stack.meter.needs_reset:
-                stack.meter.needs_reset = False
-                self._renew()
-                self._repeat_calls()
-                self._reset_stack(seed, options)
-        else:
+        meter, started = self._built().meter, time.monotonic()
+        if seed is not None and meter:
+            meter.cut()
+        self._reset_stack(seed, options)
+        if meter and meter.is_cut:
+            # A wrapper that is in the middle of a game has answered the reset itself. This shows it the game's end.
+            self.env.step(copy.deepcopy(self.env.action_space).sample())
             self._reset_stack(seed, options)
+            meter.is_cut = False
         if self.first_reset_s is None:
             self.first_reset_s = time.monotonic() - started
             each(_check_shape, allocate(self.env.observation_space), self.observation)
@@ -186,19 +188,6 @@ class Replica:
         assert self.stack
         return self.stack
 
-    def _renew(self) -> None:
-        """Put an env without a past in this one's place, on the same connection wherever that can be done."""
-        old = self.stack
-        if old and old.typed:
-            new = EnvStack(self.plan, self.index, old.port)
-            assert new.typed
-            new.typed.take_connection(old.typed)
-            self._use(new)
-        elif old and not self.journal.calls:
-            self._use(old.rewrapped())
-        else:
-            self.close()
-
     def _use(self, stack: EnvStack) -> None:
         self.stack, self.env, self.tally.meter = stack, stack.env, stack.meter
 
@@ -207,10 +196,19 @@ class Replica:
             return
         # They were first made on an env that had been reset.
         self.env.reset(seed=self._seed)
+        lost = dict.fromkeys(self.journal.shortened, "only its newest calls were kept")
         for call in self.journal.calls:
-            self.stack.run(call)
-        for name in sorted(self.journal.shortened):
-            self._report(Fault("calls", f"replica {self.index}", f"only the newest calls of {name} were made again"))
+            try:
+                self.stack.run(call)
+            except ConnectionFault:
+                raise
+            except Exception as error:
+                # Such as a question about the last step, of which the new env has none.
+                lost[call.name] = f"{type(error).__name__}: {error}"
+        for name, reason in lost.items():
+            self._report(
+                Fault("calls", f"replica {self.index}", f"{name} was not fully repeated on the new env: {reason}")
+            )
 
     def _reseed(self) -> None:
         seed, *others = self.plan.entropy
@@ -288,6 +286,11 @@ class Replica:
             if self.index:
                 advice += " If it serves one connection at a time, set env.replicas=1."
             raise GymwireError(f"No first frame: {fault}. {advice}")
+
+
+def _hand_over(giver: EnvStack, taker: EnvStack) -> None:
+    assert giver.typed and taker.typed
+    taker.typed.take_connection(giver.typed)
 
 
 def _check_shape(expected: np.ndarray, observed: Any) -> None:

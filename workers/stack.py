@@ -1,21 +1,19 @@
 """One env with all that the config puts around it."""
 
 import contextlib
-import copy
 import gc
 import socket
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import gymnasium
 
 from ..envs.adapter import ConnectedEnv
-from ..envs.recipe import apply_wrapper
 from ..envs.spaces.fitting import fit
 from ..envs.threads import Threaded
-from ..envs.wrappers import learns_statistics
-from .meter import EpisodeMeter, layers
+from ..envs.wrappers import layers, learns_statistics
+from .meter import EpisodeMeter
 from .plan import Plan
 
 T = TypeVar("T")
@@ -31,34 +29,25 @@ class EnvStack:
     env: gymnasium.Env
     wrapped: gymnasium.Env
     meter: EpisodeMeter | None
-    _bare: gymnasium.Env
+    _inmost: gymnasium.Env
 
     def __init__(self, plan: Plan, index: int, port: int | None) -> None:
-        self.port, self._plan = port, plan
+        self.port = port
 
         def build() -> gymnasium.Env:
-            self._bare = plan.recipe.build_bare(index, port, plan.render_mode)
-            return self._wrap()
+            bare = plan.recipe.build_bare(index, port, plan.render_mode)
+            self.wrapped = plan.recipe.wrap(bare)
+            self.meter, self._inmost = EpisodeMeter.inside(self.wrapped, bare), bare.unwrapped
+            return self.wrapped
 
         self._thread = Threaded(build, plan.recipe.deadline_s()) if plan.recipe.is_threaded() else None
-        self._fit(self._thread or build())
-        inmost = self._bare.unwrapped
-        self.typed = inmost if isinstance(inmost, ConnectedEnv) else None
+        env = self._thread or build()
+        self.env = fit(env, plan.layout) if plan.layout else env
+        # False until it has had the calls that were made on the env before it.
+        self.is_used = False
+        self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
         if self.typed:
             self.typed.reads_ahead = True
-
-    def rewrapped(self) -> "EnvStack":
-        """New wrappers around the same bare env. Closing either stack closes that env."""
-        other = copy.copy(self)
-        wrapped = self.run(lambda _: other._wrap())
-        if self._thread:
-            other._thread = copy.copy(self._thread)
-            other._thread.env = wrapped
-        other._fit(other._thread or wrapped)
-        return other
-
-    def shares_env_with(self, other: "EnvStack") -> bool:
-        return self._bare is other._bare
 
     def run(self, function: Callable[[gymnasium.Env], T]) -> T:
         """`function` of the env as the user wrapped it, on that env's own thread."""
@@ -84,23 +73,11 @@ class EnvStack:
                 found += new.values()
         return False
 
+    def classes(self) -> list[type]:
+        """Those of its layers, and of the user's own object inside an adapter."""
+        return [*map(type, layers(self.wrapped)), type(getattr(self._inmost, "env", None))]
+
     def learning_wrapper(self) -> str | None:
         """The name of a wrapper whose observations depend on statistics of earlier episodes, if there is one."""
-        for layer in layers(self.wrapped):
-            if isinstance(layer, gymnasium.wrappers.NormalizeObservation) and layer.update_running_mean:
-                return type(layer).__name__
-        pairs = zip(self._plan.recipe.wrappers, self._layers, self._layers[1:], strict=False)
-        return next((type(outer).__name__ for each, inner, outer in pairs if learns_statistics(each, inner)), None)
-
-    def _wrap(self) -> gymnasium.Env:
-        self._layers: list[Any] = [self._bare]
-        for wrapper in self._plan.recipe.wrappers:
-            self._layers.append(apply_wrapper(wrapper, self._layers[-1]))
-        self.wrapped = self._layers[-1]
-        self.meter = EpisodeMeter.inside(self.wrapped, self._bare)
-        # Whether a policy has acted in it, so that its wrappers may be in the middle of something.
-        self.is_used = False
-        return self.wrapped
-
-    def _fit(self, env: gymnasium.Env) -> None:
-        self.env = fit(env, self._plan.layout) if self._plan.layout else env
+        wrappers = [layer for layer in layers(self.wrapped) if isinstance(layer, gymnasium.Wrapper)]
+        return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)

@@ -21,7 +21,7 @@ class EpisodeTally:
         self._wrapped_reward += reward
         self._actions += 1
         self._was_ended = ended
-        if self.meter.closed if self.meter else ended:
+        if self.meter.closed if self.meter and self.meter.has_stepped else ended:
             self.outcome = self.so_far()
             self.discard()
 
@@ -36,12 +36,12 @@ class EpisodeTally:
             if meter and meter.closed and self._was_ended:
                 # A wrapper had ended its episode, and now it has ended the env's.
                 self.outcome = self.so_far()
-            if not meter or meter.closed or meter.resets != resets:
+            if not (meter and meter.has_stepped) or meter.closed or meter.resets != resets:
                 self.discard()
             self._was_ended = False
 
     def so_far(self) -> Outcome:
-        if not self.meter:
+        if not (self.meter and self.meter.has_stepped):
             return Outcome(self._wrapped_reward, self._actions, self._wrapped_reward)
         reward, length = self.meter.closed[0] if self.meter.closed else (self.meter.reward, self.meter.length)
         return Outcome(reward, length, self._wrapped_reward, self.meter.has_paid)
@@ -55,3 +55,4 @@ class EpisodeTally:
         self._wrapped_reward, self._actions, self._was_ended = 0.0, 0, False
         if self.meter:
             self.meter.closed.clear()
+            self.meter.has_stepped = False

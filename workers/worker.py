@@ -17,6 +17,7 @@ from .calls import CallJournal, EnvCall
 from .evaluation import Evaluator, Terms
 from .isolation import Move, Sight, Verdict, judge
 from .plan import Plan
+from .process_settings import ProcessSettings
 from .replica import Fault, Replica
 from .rollouts import Collector, Fragment, Request
 from .scheduler import Scheduler, Times
@@ -64,6 +65,7 @@ class Worker:
         self._scheduler = Scheduler(False, indices.start, check)
         self._has_reward = False
         self._actors: dict[Role, Actor] = {}
+        self._process_settings = ProcessSettings()
 
     def start(self, plan: Plan, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
         """Launch the simulators and build the envs. Typed envs do not connect yet, unless they have calls to repeat."""
@@ -115,7 +117,12 @@ class Worker:
     def evaluate(self, weights: Weights, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
         """`seeds` by row."""
         self._actors["evaluation"].load(weights)
-        return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
+        with self._process_settings.undone():
+            return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
+
+    def prepare_lending(self) -> None:
+        self._evaluator.note_habits()
+        self.rewind()
 
     def film(self, weights: Weights, max_steps: int, seed: int) -> bytes | None:
         """An MP4 of one episode, or None if the env does not render. The first replica is rebuilt for it."""
@@ -206,7 +213,9 @@ class Worker:
 
     def call_envs(self, call: EnvCall, indices: Sequence[int]) -> list[Any]:
         """The same for a call that may change the envs."""
-        return [self.replicas[index - self.indices.start].call(call) for index in indices]
+        replicas = [self.replicas[index - self.indices.start] for index in indices]
+        with self._process_settings.noting(replicas[0].ready().classes() if call.may_change_env() else ()):
+            return [replica.call(call) for replica in replicas]
 
     def news(self) -> News:
         for simulator in list(self._simulators):
@@ -238,7 +247,9 @@ class Worker:
     @contextlib.contextmanager
     def _guest_of(self, replica: Replica) -> Iterator[Replica]:
         shared = replica.simulator if self._plan.recipe.launch_per == "worker" else None
-        guest = self._replica(self._plan._replace(proven=True), replica.index, shared, f"evaluation-{replica.index}")
+        guest = self._replica(
+            self._plan.for_evaluation()._replace(proven=True), replica.index, shared, f"evaluation-{replica.index}"
+        )
         try:
             yield guest
         finally:

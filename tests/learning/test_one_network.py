@@ -22,7 +22,7 @@ from gymwire.train import load_policy
 from gymwire.workers.network_state import State, restore_state, state_of
 
 ARGUMENTS = "algo.policy_kwargs.features_extractor_kwargs"
-SIGN = 1.0
+SIGN, PLACE = 1.0, "this machine"
 SIGNS = torch.ones(1)
 EVERYWHERE = [0, pytest.param(2, marks=pytest.mark.slow)]
 
@@ -217,6 +217,40 @@ def test_a_saved_policy_whose_code_has_changed_is_refused(monkeypatch):
     for opening in (lambda: load_policy("run"), lambda: evaluated("run=run"), resumed):
         with pytest.raises(GymwireError, match="does not compute what it did when it was saved"):
             opening()
+
+
+class Placed(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 2)
+        self.place, self.mode = PLACE, "calm"
+
+    def forward(self, x):
+        return x
+
+
+class Renames(Spy):
+    def _on_training_start(self):
+        self.model.policy.features_extractor.mode = "wild"
+
+
+def test_text_is_stored_only_where_it_has_changed_since_the_constructor(monkeypatch):
+    train(GUESS, *BRIEFLY, f"{NETWORK}={__name__}.Placed", callback(f"{__name__}.Renames"))
+    monkeypatch.setitem(globals(), "PLACE", "another machine")
+    network = load_policy("run").model.policy.features_extractor
+    assert (network.place, network.mode) == ("another machine", "wild")
+
+
+class Late(Placed):
+    def forward(self, x):
+        if not hasattr(self, "layer"):
+            self.layer = torch.nn.Linear(2, 2)
+        return self.layer(x)
+
+
+def test_a_network_that_makes_a_layer_as_it_runs_is_refused_before_training():
+    with pytest.raises(GymwireError, match="Make it in the constructor"):
+        train(GUESS, *BRIEFLY, f"{NETWORK}={__name__}.Late", spy())
+    assert not Spy.last.steps
 
 
 def test_checks_leave_no_trace_in_training():

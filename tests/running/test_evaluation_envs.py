@@ -112,6 +112,42 @@ def test_nor_does_one_on_a_typed_env_whose_one_connection_is_kept(replicas):
         assert_one_evaluation_env(summary)
 
 
+class PaysByClass(Guess):
+    rate = 1
+
+    def multiply_pay(self, factor):
+        PaysByClass.rate *= factor
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, self.rate * reward, *rest
+
+
+def test_nor_does_one_that_sets_a_class_attribute(monkeypatch):
+    summary = train(f"env.id={__name__}:PaysByClass", *FROZEN, "env.replicas=1", callback(f"{__name__}.Curriculum"))
+    monkeypatch.setattr(PaysByClass, "rate", 1)
+    assert_one_evaluation_env(summary)
+
+
+class Promotes(gymnasium.Wrapper):
+    """Changes the env when it is built, and again by itself during training."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.unwrapped.pay *= 2
+
+    def reset(self, **keywords):
+        if self.unwrapped.lifetime > 150:
+            self.unwrapped.pay = 1000
+        return super().reset(**keywords)
+
+
+def test_nor_does_one_that_a_plain_env_on_one_connection_runs_by_itself():
+    summary = train(GUESS, *FROZEN, "env.replicas=1", "env.blocking=true", f"env.wrappers=[{__name__}.Promotes]")
+    assert set(scores()) == {summary["eval_mean_reward"], evaluated("run=run")["eval_mean_reward"]}
+    assert summary["eval_mean_reward"] <= 40 and max(float(row["reward"]) for row in rows_of("run/episodes.csv")) > 999
+
+
 def test_nor_does_one_in_a_lock_step_run_that_lends_its_connection():
     lock_step = ("algo=sb3_contrib:RecurrentPPO", "algo.policy_kwargs.lstm_hidden_size=4")
     env = (GUESS, "env.blocking=true", "env.replicas=1")
@@ -180,6 +216,24 @@ def test_what_a_callback_has_set_survives_a_replaced_worker():
     assert_one_evaluation_env(summary)
 
 
+class Asks(Idle):
+    def _on_rollout_end(self):
+        self.training_env.env_method("was_it_right")
+
+
+class Answers(Drops):
+    def was_it_right(self):
+        return self.was_right
+
+
+def test_a_question_that_a_new_env_cannot_answer_does_not_end_the_run():
+    env = (f"env.id={__name__}:Answers", "env.blocking=true", "env.replicas=1")
+    assert train(*env, *BRIEFLY, "eval.episodes=0", callback(f"{__name__}.Asks"))["faults"] == {
+        "dropped": 3,
+        "calls": 3,
+    }
+
+
 def test_ray_vec_env_keeps_what_was_set_through_a_fault():
     with contextlib.closing(RayVecEnv(Drops, 2, 0, blocking=True)) as env:
         env.reset()
@@ -213,6 +267,28 @@ class Centred(gymnasium.ObservationWrapper):
         return observation - self.total / self.count
 
 
+class CentredForAll(Centred):
+    def observation(self, observation):
+        CentredForAll.total, CentredForAll.count = self.total + observation, self.count + 1
+        return observation - self.total / self.count
+
+
+class CentredInBatches(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.batch = 1.0, []
+
+    def reset(self, **keywords):
+        return self.env.reset(**keywords)[0] - self.mean, {}
+
+    def step(self, action):
+        observation, *rest = self.env.step(action)
+        self.batch.append(observation)
+        if len(self.batch) == 256:
+            self.mean, self.batch = np.mean(self.batch, 0), []
+        return observation - self.mean, *rest
+
+
 class Blurred(gymnasium.ObservationWrapper):
     def observation(self, observation):
         return observation + np.float32(np.random.default_rng().normal(size=2))
@@ -227,6 +303,8 @@ def normalised():
     [
         ("env.wrappers=[guessing.Bonus,gymnasium.wrappers.NormalizeObservation]", "NormalizeObservation"),
         (f"env.wrappers=[{__name__}.Centred,guessing.Lives]", "Centred"),
+        (f"env.wrappers=[{__name__}.CentredForAll]", "CentredForAll"),
+        (f"env.wrappers=[{__name__}.CentredInBatches]", "CentredInBatches"),
         (f"env.id={__name__}:normalised", "NormalizeObservation"),
     ],
 )

@@ -143,6 +143,46 @@ def test_a_wrapped_run_of_format_1_goes_on_in_the_envs_units_and_keeps_its_old_f
     assert np.nanmax(curve("eval/mean_reward")) <= 20
 
 
+class Turns(Guess):
+    """Calls its own methods: `step` for an opponent's move, and `reset` at the end."""
+
+    def step(self, action, is_ours=True):
+        if is_ours:
+            return self.step(action, is_ours=False)
+        observation, _, ended, *_ = super().step(action)
+        return self.reset()[0] if ended else observation, 10.0 * ended, ended, False, {}
+
+
+def relimited(env):
+    return Bonus(gymnasium.wrappers.TimeLimit(env.unwrapped, 7))
+
+
+class Levels(gymnasium.Wrapper):
+    def reset(self, **keywords):
+        self.env = Turns()
+        return super().reset(**keywords)
+
+
+@pytest.mark.parametrize(
+    ("env", "wrapper", "reward", "length"),
+    [
+        (f"{__name__}:Turns", "guessing.Bonus", 10, 20),
+        ("CartPole-v1", f"{__name__}.relimited", 7, 7),
+        ("guessing:Guess", f"{__name__}.Levels", 10, 20),
+    ],
+)
+def test_envs_that_call_themselves_and_wrappers_that_go_around_them_are_measured_once(env, wrapper, reward, length):
+    summary = train(f"env.id={env}", f"env.wrappers=[{wrapper}]", *BRIEFLY)
+    assert (summary["eval_mean_reward"], summary["eval_mean_length"]) == (reward, length)
+    assert set(zip(column("episodes", "reward"), column("episodes", "length"), strict=True)) == {(reward, length)}
+
+
+def test_no_evaluation_empties_a_monitors_file():
+    train(GUESS, *BRIEFLY, "env.replicas=1", f"env.wrappers=[{{_target_:{MONITORS[0]},filename:seen}}]")
+    evaluated("run=run")
+    assert len(Path("seen.monitor.csv").read_text().splitlines()) == 2 + len(rows_of("run/episodes.csv")) == 14
+
+
 def episode_entries(env, steps):
     with contextlib.closing(env):
         env.reset()

@@ -76,7 +76,7 @@ def main(words: list[str]) -> int:
         check_env(settings.env, not settings.ray.address)
         model, _, sample = rebuild(file, card)
         watch = Watch()
-        pool, config = open_pool(config, layout_of(card), watch, stack)
+        pool, config = open_pool(config, layout_of(card), watch, stack, evaluates=True)
         check_spaces(card, pool)
         check_wrappers(pool.learning_wrapper(), is_stored=True)
         weights = evaluation_weights(model, is_built_in(model), sample, pool)

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from ...envs.errors import GymwireError
 from ...workers.batches import by_key, keep_freed_memory
 from ...workers.graphs.large import HAS_AVX512
+from ...workers.network_state import note_as_built
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner
@@ -68,6 +69,7 @@ def build_model(
     model = algorithm.construct(cls, env=env, seed=seed, device="cpu" if device == "auto" else device, **arguments)
     if device == "auto" and work_per_update(model) >= GPU_PAYS and torch.cuda.is_available():
         model = algorithm.construct(cls, env=env, seed=seed, device="cuda", **arguments)
+    note_as_built(model.policy)
     if isinstance(env, VecNormalize):
         env.gamma = model.gamma
         if buffer := getattr(model, "rollout_buffer", None):
