@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import math
 import os
+import sys
 import warnings
 from collections.abc import Awaitable, Callable
 from numbers import Real
@@ -48,7 +49,9 @@ class ConnectedEnv(gymnasium.Env):
         self._truncated = _hook(env, "truncated")
         self.has_reward = self._reward is not None
         # Whether a connection of the user's may be read early, to find a frame that nobody asked for.
-        self.reads_ahead = False
+        self.reads_early = False
+        # Whether another Env object could go on with this one's connection.
+        self.is_separable = True
         self._connected = False
         self._pairing: Pairing | None = None
         self._seen_quiet = False
@@ -86,15 +89,18 @@ class ConnectedEnv(gymnasium.Env):
         if self._connected:
             wait(disconnect(), self.timeout_s)
 
-    def confirm_pairing(self) -> None:
-        """Wait until it is clear that each reply so far has answered its own request, or raise `UnaskedFrame`."""
-        if self._pairing and not self._unasked:
-            try:
-                wait(self._pairing.confirm(self.timeout_s))
-            except UnaskedFrame as error:
-                self._unasked = error
+    def confirm_pairing(self, quiet_s: float = QUIET_S) -> bool:
+        """Wait until it is clear that each reply so far has answered its own request, or raise `UnaskedFrame`.
+
+        Returns False if the other side has hung up, so that it can no longer be told.
+        """
         if self._unasked:
             raise self._unasked
+        try:
+            return not self._pairing or wait(self._pairing.confirm(self.timeout_s, quiet_s))
+        except UnaskedFrame as error:
+            self._unasked = error
+            raise
 
     def take_connection(self, other: "ConnectedEnv") -> None:
         """Go on with another's open connection, and with all that its Env's `connect` has set. Call `reset` next."""
@@ -133,11 +139,14 @@ class ConnectedEnv(gymnasium.Env):
             pairing.asking()
             async with asyncio.timeout(self.timeout_s):
                 frame = await request(argument)
-            pairing.answered()
+            pairing.answered(is_reset=starts)
             if not self._seen_quiet:
                 await pairing.confirm_first(self.timeout_s)
                 self._seen_quiet = True
         except BaseException as error:
+            if isinstance(error, TimeoutError) and self._pairing and self._pairing.was_read_early:
+                advice = "If its read must never come before a send, give the class queues_frames = False"
+                error.args = (f"no reply within {self.timeout_s:g} s, after an early read. {advice}",)
             # A late reply would be paired with the next action, so a connection that failed is never reused.
             self._disconnect()
             if isinstance(error, UnaskedFrame):
@@ -148,7 +157,7 @@ class ConnectedEnv(gymnasium.Env):
         return await self._guarded(request, argument, starts) if pairing.has_spoilt_episode else frame
 
     async def _connect(self) -> Pairing:
-        self._connected, before = True, dict(vars(self.env))
+        self._connected, before, references = True, dict(vars(self.env)), sys.getrefcount(self.env)
         # A wrong address should fail soon, unless the user has asked for more patience than the default.
         timeout_s = self.timeout_s if self.timeout_s > Env.timeout_s else min(self.timeout_s, CONNECT_TIMEOUT_S)
         try:
@@ -157,16 +166,19 @@ class ConnectedEnv(gymnasium.Env):
         except FAULTS as error:
             reason = as_fault(error, timeout_s)
             raise ConnectionFault(f"could not connect to {self.env.connection}: {reason}", "unreachable") from error
+        # A task or a callback that `connect` has left behind would go on serving this very object.
+        self.is_separable = self.is_separable and sys.getrefcount(self.env) <= references
         self._session_names = _assigned_by_connect(self.env, before)
         if not self._seen_quiet and isinstance(self.env.connection, JsonConnection):
             await asyncio.sleep(QUIET_S)
-        self._pairing = Pairing(self.env.connection, self.reads_ahead)
+        may_skip = type(self.env).step is not Env.step or type(self.env).exchange is not Env.exchange
+        self._pairing = Pairing(self.env.connection, self.reads_early, may_skip)
         return self._pairing
 
     def _disconnect(self) -> None:
         if self._pairing:
             self._pairing.close()
-            self.reads_ahead, self._pairing = self.reads_ahead and not self._pairing.makes_frames_up, None
+            self.reads_early, self._pairing = self.reads_early and not self._pairing.makes_frames_up, None
         if self._connected:
             self._connected = False
             # A connection that never opened may not be able to close, and that must not hide why it failed.

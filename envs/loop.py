@@ -4,6 +4,7 @@ The loop has its own thread, so it answers pings between steps and never meets a
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import threading
@@ -26,6 +27,11 @@ def _start() -> tuple[asyncio.AbstractEventLoop, int | None]:
 
 # A forked child inherits the loop but not its thread.
 os.register_at_fork(after_in_child=_start.cache_clear)
+
+
+def deadline(timeout_s: float | None) -> contextlib.AbstractContextManager[Any]:
+    """For synchronous code in a task on the loop. Anywhere else there is nothing that could end its waits."""
+    return greenback.async_context(asyncio.timeout(timeout_s)) if greenback.has_portal() else contextlib.nullcontext()
 
 
 def wait(coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -73,9 +73,19 @@ class EnvRecipe(BaseModel):
             return True
         return bool(self.launch) and self.launch_per == "replica" and self.address(0, 1) != self.address(0, 2)
 
-    def address(self, index: int, port: int = 0) -> str:
-        """All that tells a replica where its world is."""
-        return repr((self.connection_info(index, port), fill(self.kwargs, index, port)))
+    def address(self, index: int, port: int, whole: bool = False) -> str:
+        """Where a replica connects to. `whole` adds its other settings, which may choose a world there."""
+        sections = self.connection_info(index, port), fill(self.kwargs, index, port)
+        endpoint = [section[key] for section in sections for key in ENDPOINT_KEYS if key in section]
+        return repr(sections if whole or not endpoint else endpoint)
+
+    def for_evaluation(self) -> Self:
+        """A second Monitor would empty the file that the training's one has written."""
+        wrappers = list(self.wrappers)
+        for at, each in enumerate(wrappers):
+            if isinstance(each, dict) and "filename" in each and str(each.get("_target_")).endswith("Monitor"):
+                wrappers[at] = each | {"filename": None}
+        return self.model_copy(update={"wrappers": wrappers})
 
     def connection_info(self, index: int, port: int | None) -> dict[str, Any]:
         info = self.connection

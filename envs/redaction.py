@@ -15,13 +15,13 @@ LONG = 16
 
 _SECRET_NAME = re.compile(
     r"(token|secrets?|pass(wd|word|phrase)|(api|access|secret|private)[-_]?keys?|credentials?|cookies?|authorization"
-    r"|(?<![a-z])auth)(\.|$)",
+    r"|(?<![a-z])(auth|pass|pwd|jwt)|(?-i:Auth|Pass))(\.|$)",
     re.IGNORECASE,
 )
 # A tokenizer's `pad_token=blank`, or a game's `cookies=5`.
 _ORDINARY_SETTING = re.compile(
     r"(?s)(.*\.)?((pad|bos|eos|unk|sep|cls|mask)_token=.*"
-    r"|(?!\w*(api|access|auth|client)_?(token|secret))\w*(token|secret|cookie)s?=-?\d{1,3}(\.\d+)?)"
+    r"|(?!\w*(api|access|auth|client)_?(token|secret))\w*(token|secret|cookie|pass)s?=-?\d{1,3}(\.\d+)?)"
 )
 # A connection has no such settings, so there a looser match does no harm.
 _CONNECTION_NAME = re.compile(r"^env\.connection\..*(secret|passw|credential|(token|cookies?)(\.|$))", re.IGNORECASE)
@@ -32,11 +32,12 @@ _SECRET_PARAMETER = re.compile(
 
 _ARGUMENT = re.compile(r"(?<![\w.?&/-])(?!-*no-)(?:([\w.-]+)=|(-[\w.-]+)\s+)", re.IGNORECASE)
 _QUOTED_HEADER = re.compile(r"""(?:^|["'])([\w-]+): *([^"'\s][^"']*)""")
+_JSON_ENTRY = re.compile(r'"([\w-]+)"\s*:\s*"((?:\\.|[^"\\])+)"')
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|["'](?=\S)|;(?=\S)|[^\s"';])+""")
 # After an option: a switch's setting, a shell's variable, or the next option.
 _NO_VALUE = re.compile(r"""((?i:true|false)|\$\w+|--[a-z][a-z-]*(=\S*)?)(?![^\s"'])""")
-# Up to the colon before a password. An IPv6 address has colons too, and so has a port before a path with an @.
-_USER = re.compile(r"(?!\[[\da-fA-F:]+\])[^/:?\s]*:(?!(?:%port%|\0+)[/?]|\d+/([^@]*/)?@)")
+# Up to the colon before a password. An IPv6 address has colons too. A port before a path with an @ looks alike.
+_USER = re.compile(r"(?!\[[\da-fA-F:]+\])[^/:?\s]*:(?!(?:%port%|\0+)[/?])")
 _QUERY_ITEM = re.compile(r"[?&](?:([^=&#]*)=(?=[^=&]))?([^&]+)")
 
 
@@ -103,7 +104,11 @@ def secret_spans(leaf: Leaf) -> Iterator[Span]:
 
 
 def _named_span(key: str, text: str) -> Iterator[Span]:
-    if _CONNECTION_NAME.search(key) or (is_secret_name(key) and not _ORDINARY_SETTING.fullmatch(f"{key}={text}")):
+    if (
+        _CONNECTION_NAME.search(key)
+        or (is_secret_name(key) and not _ORDINARY_SETTING.fullmatch(f"{key}={text}"))
+        or (key.lower().endswith("key") and len(text) >= LONG and re.fullmatch(r"(?=.*\d)[\w+/=-]+", text))
+    ):
         yield Span(0, len(text))
     elif _HEADER.search(key):
         yield Span(0, len(text), _is_sure(key.rstrip(".0123456789"), text))
@@ -131,7 +136,7 @@ def _url_spans(key: str, text: str) -> Iterator[Span]:
                 yield Span(user.end(), user.end() + len(first_part))
                 query_from, end = ends[0], ends[-1] + len(text[ends[-1] :].split()[0])
         # In a storage URL, such as abfs://container@account, a lone name is not a login.
-        if url[1] in ("", "ws", "wss", "http", "https", "tcp") and (lone := re.match(r"[^/@:?]+(?=:?@)", url[2])):
+        if url[1] not in ("abfs", "abfss", "az", "oci") and (lone := re.match(r"[^/@:?]+(?=:?@)", url[2])):
             yield Span(start, start + lone.end())
         for item in _QUERY_ITEM.finditer(text, query_from, end):
             for value in (item[2], item[2].partition("#")[0]):
@@ -155,8 +160,11 @@ def _command_spans(text: str, word_before: str | None) -> Iterator[Span]:
             elif argument[1] and name.startswith("-") and opening in ("'", '"') and opening in text[start:]:
                 yield Span(start, text.index(opening, start))
     for header in _QUOTED_HEADER.finditer(text):
-        if is_secret_name(header[1]) and header.start(2) > header.end(1) + 1 and not _NO_VALUE.search(header[2]):
+        # Without any space it may be an import path.
+        if is_secret_name(header[1]) and " " in header[0] and not _NO_VALUE.search(header[2]):
             yield Span(*header.span(2))
+    for entry in _JSON_ENTRY.finditer(text):
+        yield from (Span(*entry.span(2)) for _ in _named_span(entry[1], entry[2]))
 
 
 def blank(text: str, spans: Iterable[Span]) -> str:

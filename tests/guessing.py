@@ -160,6 +160,8 @@ class CoinServer(socketserver.ThreadingTCPServer):
         self.shares, self.follows_seeds, self.delay_s = shares, follows_seeds, delay_s
         self.seats, self.ignores_surplus = seats, ignores_surplus
         self.extra, self.drops = lambda table, steps: False, lambda steps: False
+        # Whether an action after the end of an episode costs the connection.
+        self.is_strict = False
         self.table, self.lock = Table(random.Random()), threading.Lock()
         self.visits = self.seated = self.steps = 0
         self.overrides = "env.id=guessing:NameTheCoin", f"env.connection.port={self.server_address[1]}"
@@ -194,6 +196,8 @@ class _Seat(socketserver.StreamRequestHandler):
         table = server.table if server.shares == "world" else own
         for request in map(json.loads, self.rfile):
             time.sleep(server.delay_s)
+            if server.is_strict and "side" in request and table.age >= 20:
+                return
             with server.lock:
                 line = json.dumps(table.answer(request, server.follows_seeds)).encode() + b"\n"
                 steps = server.steps = server.steps + ("side" in request)

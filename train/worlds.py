@@ -26,7 +26,7 @@ def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
     if verdict is Verdict.SHARED:
         raise GymwireError(SHARED_WORLD if is_connected else SHARED_PROCESS)
     first_at: dict[str, int] = {}
-    repeats = (at for at, address in enumerate(pool.addresses()) if first_at.setdefault(address, at) != at)
+    repeats = (at for at, address in enumerate(pool.addresses(whole=False)) if first_at.setdefault(address, at) != at)
     distinct = next(repeats, pool.replicas)
     if verdict is Verdict.SEPARATE or not is_connected or distinct == pool.replicas:
         return pool.replicas
@@ -44,9 +44,10 @@ def evaluation_borrows(pool: Pool, settings: Settings, during_training: bool) ->
     if settings.eval.borrow is not None:
         return settings.eval.borrow
     if pool.is_connected():
-        addresses = pool.addresses()
-        is_alone = min(Counter(addresses).values()) == 1
-        return pool.replicas == 1 or (is_alone and not settings.env.has_own_simulators())
+        is_alone = min(Counter(pool.addresses(whole=True)).values()) == 1
+        # Nothing could end such an env's wait on a server that is full.
+        may_hang = not (settings.env.typed_class() or settings.env.is_threaded())
+        return pool.replicas == 1 or may_hang or (is_alone and not settings.env.has_own_simulators())
     # The final evaluation closes such envs first.
     is_alone = min(map(len, pool.shards)) == 1
     return is_alone and during_training and pool.judge_process() is Verdict.SHARED

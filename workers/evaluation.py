@@ -38,15 +38,17 @@ class Evaluator:
         self._replicas, self._scheduler, self._guest_of = replicas, scheduler, guest_of
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
-        # By row, how a plain env answered some moves before training, if it does so repeatably.
+        # By row, how such an env answered some moves before training, if it does so repeatably.
         self._habits: dict[int, bytes] = {}
 
     def note_habits(self) -> None:
-        """For plain envs that will be lent. It shows later whether one has changed itself, as with a curriculum."""
+        """For envs that will be lent whole. It shows later whether one has changed itself, as with a curriculum."""
 
         def note(row: int) -> None:
             replica = self._replicas[row]
-            if not replica.ready().typed and (first := fingerprint(replica)) and first == fingerprint(replica):
+            if replica.ready().typed and replica.first_reset_s is None:
+                replica.begin(0)
+            if not replica.ready().is_separable() and (first := fingerprint(replica)) and first == fingerprint(replica):
                 self._habits[row] = first
 
         self._scheduler.map(note, range(len(self._replicas)))
@@ -98,5 +100,4 @@ class Evaluator:
     @functools.cached_property
     def _shares_a_server(self) -> bool:
         """Whether a replica beside a training one would be one more client of the same outside."""
-        first = self._replicas[0]
-        return not first.plan.recipe.has_own_simulators() and first.ready().is_connected()
+        return self._scheduler.overlapped and not self._replicas[0].plan.recipe.has_own_simulators()

@@ -11,9 +11,11 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
+import greenback
 import numpy as np
 
 from ..envs.errors import ConnectionFault
+from ..envs.loop import deadline
 from .batches import each
 from .randomness import seeded_globally
 from .replica import Replica
@@ -21,6 +23,8 @@ from .replica import Replica
 # A slow outside gets fewer steps and rounds, down to the least.
 STEPS, LEAST_STEPS, STEPS_S = 10, 4, 2
 ROUNDS, LEAST_ROUNDS, ROUNDS_S = 10, 3, 3
+# The steps that an opening which never changes is played for, and the least wait for one that is made alone.
+STILL_STEPS, LEAST_STALL_S = 300, 2
 # How often a trace is begun before faults leave the question open.
 TRIES = 5
 
@@ -30,6 +34,8 @@ class Verdict(Enum):
     SHARED = "no"
     DISTURBED = "unknown, since another replica changes an episode, perhaps only through a shared random generator"
     UNKNOWN = "unknown, since an episode does not repeat from its seed"
+    STILL = "unknown, since the first frames of an episode are all the same"
+    CUT = "unknown, since faults cut the test, or one replica cannot step while the others wait"
 
 
 class Sight(NamedTuple):
@@ -38,6 +44,8 @@ class Sight(NamedTuple):
     # Of what the env itself showed and paid. Empty after a reset.
     digest: bytes = b""
     ended: bool = False
+    # No reply came within the move's own deadline.
+    stalled: bool = False
 
 
 class Move(NamedTuple):
@@ -45,6 +53,7 @@ class Move(NamedTuple):
 
     resets: bool
     seed: int
+    timeout_s: float | None = None
 
     def make(self, replica: Replica) -> Sight | None:
         """None after a fault."""
@@ -54,9 +63,15 @@ class Move(NamedTuple):
                 return Sight() if self.resets else None
             space = copy.deepcopy(replica.env.action_space)
             space.seed(self.seed)
-            reward, terminated, truncated, _ = replica.step(space.sample())
+            with deadline(self.timeout_s):
+                reward, terminated, truncated, _ = replica.step(space.sample())
         except ConnectionFault:
             return None
+        except TimeoutError:
+            if self.timeout_s is None or not greenback.has_portal():
+                raise
+            replica.close()
+            return Sight(stalled=True)
         digest = _digest(replica.tally.meter.latest if replica.tally.meter else (replica.observation, reward))
         if terminated or truncated:
             replica.begin(self.seed)
@@ -84,40 +99,49 @@ def fingerprint(replica: Replica) -> bytes | None:
 
 
 class _Cut(Exception):
-    """Faults cut every try."""
+    """Faults cut every try, or a step stalled."""
 
 
 def judge(turn: Turn, is_connected: Callable[[], bool]) -> Verdict:
     try:
         return _Experiment(turn).run(is_connected)
     except _Cut:
-        return Verdict.UNKNOWN
+        return Verdict.CUT
 
 
 class _Experiment:
     def __init__(self, turn: Turn) -> None:
-        self._turn, self._steps = turn, STEPS
+        self._turn, self._steps, self._slowest_s = turn, STEPS, 0.0
 
     def run(self, is_connected: Callable[[], bool]) -> Verdict:
         # Everybody steps in these two, which suits an outside that waits for all its clients.
-        if self._trace(self._in_company, shortens=True) == self._trace(partial(self._interrupted, 0)):
-            return Verdict.SEPARATE
+        in_company = self._trace(self._in_company, shortens=True)
+        if _is_still(in_company):
+            # Such as a title screen, which would look the same in a shared world.
+            self._steps = STILL_STEPS
+            in_company = self._trace(self._in_company, shortens=True)
+        if in_company == self._trace(partial(self._interrupted, 0)):
+            return Verdict.STILL if _is_still(in_company) else Verdict.SEPARATE
         # Chance must not pass for proof, so each round has to show the same.
-        alone, deadline, is_replaced = self._trace(self._alone), time.monotonic() + ROUNDS_S, True
+        alone, until, is_replaced = self._trace(self._alone), time.monotonic() + ROUNDS_S, True
         for number in range(1, ROUNDS + 1):
             if self._trace(self._alone) != alone:
                 return Verdict.UNKNOWN
             is_replaced = is_replaced and _begin_alike(self._trace(partial(self._overtaken, number)), alone)
             if not is_replaced and self._trace(partial(self._interrupted, number)) == alone:
                 return Verdict.UNKNOWN
-            if number >= LEAST_ROUNDS and time.monotonic() > deadline:
+            if number >= LEAST_ROUNDS and time.monotonic() > until:
                 break
         return Verdict.SHARED if is_replaced or not is_connected() else Verdict.DISTURBED
 
     def _alone(self) -> Script:
         yield Move(True, 0), None
         for step in range(self._steps):
-            yield Move(False, step), None
+            yield self._step_alone(step), None
+
+    def _step_alone(self, seed: int) -> Move:
+        """An outside that waits for all its clients will never answer."""
+        return Move(False, seed, max(LEAST_STALL_S, 10 * self._slowest_s))
 
     def _in_company(self) -> Script:
         yield Move(True, 0), Move(True, 1000)
@@ -135,27 +159,35 @@ class _Experiment:
     def _overtaken(self, number: int) -> Script:
         """The others start the episode of `_alone`. If the watched replica goes on in it, its own is gone."""
         yield Move(True, number), None
-        yield Move(False, number), None
+        yield self._step_alone(number), None
         yield None, Move(True, 0)
         for step in range(self._steps):
-            yield Move(False, step), None
+            yield self._step_alone(step), None
 
     def _trace(self, script: Callable[[], Script], shortens: bool = False) -> list[Sight]:
         """What the watched replica's last steps led to."""
         for _ in range(TRIES):
-            sights, deadline = [], 0.0
+            sights, until = [], 0.0
             for watched, others in script():
-                sight = self._turn(watched, others)
-                deadline = deadline or time.monotonic() + STEPS_S
+                started, sight = time.monotonic(), self._turn(watched, others)
+                if sight and sight.stalled:
+                    raise _Cut
+                if watched and not watched.resets:
+                    self._slowest_s = max(self._slowest_s, time.monotonic() - started)
+                until = until or time.monotonic() + STEPS_S
                 if watched and sight is None:
                     break
                 sights += [sight] if sight and sight.digest else []
-                if shortens and len(sights) >= LEAST_STEPS and time.monotonic() > deadline:
+                if shortens and len(sights) >= LEAST_STEPS and time.monotonic() > until:
                     self._steps = len(sights)
                     return sights
             else:
                 return sights[-self._steps :]
         raise _Cut
+
+
+def _is_still(sights: list[Sight]) -> bool:
+    return len({sight.digest for sight in sights}) == 1
 
 
 def _begin_alike(first: list[Sight], second: list[Sight]) -> bool:

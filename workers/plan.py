@@ -19,9 +19,4 @@ class Plan(NamedTuple):
     render_mode: str | None = None
 
     def for_evaluation(self) -> "Plan":
-        """A second Monitor would empty the file that the training's one is writing."""
-        wrappers = list(self.recipe.wrappers)
-        for at, each in enumerate(wrappers):
-            if isinstance(each, dict) and "filename" in each and str(each.get("_target_")).endswith("Monitor"):
-                wrappers[at] = each | {"filename": None}
-        return self._replace(recipe=self.recipe.model_copy(update={"wrappers": wrappers}))
+        return self._replace(recipe=self.recipe.for_evaluation())

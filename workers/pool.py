@@ -52,6 +52,7 @@ class Pool:
             self._hosts += (self._new_host(number, placement) for number in range(len(self.shards)))
             self.places = [host.ready() for host in self._hosts]
             self.observation_space, self.action_space = self._set_up(range(len(self.shards)))
+            self._is_typed: bool = self.ask_one("is_typed")
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerLost):
@@ -64,18 +65,18 @@ class Pool:
         self._plan = self._plan._replace(proven=True)
         self._setup["begin"] = ()
 
-    def addresses(self) -> list[str]:
+    def addresses(self, whole: bool) -> list[str]:
         """For each replica, a text that is the same as another's if they are sent to the same place."""
         recipe = self._plan.recipe
         return [
-            recipe.address(index, number if recipe.launch_per == "worker" else index)
+            recipe.address(index, number if recipe.launch_per == "worker" else index, whole)
             for number, shard in enumerate(self.shards)
             for index in shard
         ]
 
     def judge_worlds(self) -> Verdict:
         """Whether the replicas have a world each. Call it before `begin`."""
-        addresses = self.addresses()
+        addresses = self.addresses(whole=False)
         counts = Counter(addresses)
         watched_index = next((index for index, address in enumerate(addresses) if counts[address] > 1), 0)
 
@@ -120,12 +121,12 @@ class Pool:
 
     def confirm_pairing(self) -> None:
         """Raise `UnaskedFrame` unless every open connection's replies have answered their own requests."""
-        if self._plan.recipe.typed_class():
+        if self._is_typed:
             self.call("confirm_pairing")
 
     def confirm_pairing_after_failure(self) -> None:
         """The same when a call has been given up. A worker that is lost has taken its connections with it."""
-        if self._plan.recipe.typed_class():
+        if self._is_typed:
             for host in self._hosts:
                 host.interrupt()
             everyone = dict.fromkeys(range(len(self.shards)), ())

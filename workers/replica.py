@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import greenback
 import gymnasium
 import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError
-from ..envs.loop import wait
+from ..envs.loop import deadline, wait
+from ..envs.pairing import QUIET_S
 from .batches import allocate, each
 from .calls import CallJournal, EnvCall
 from .plan import Plan
@@ -112,18 +112,14 @@ class Replica:
         self.journal.add(call)
         return result
 
-    def confirm_pairing(self) -> None:
-        if self.stack and self.stack.typed:
-            self.stack.typed.confirm_pairing()
+    def confirm_pairing(self, quiet_s: float = QUIET_S) -> bool:
+        """False if the other side has hung up, so that nobody can tell."""
+        return not (self.stack and self.stack.typed) or self.stack.typed.confirm_pairing(quiet_s)
 
     def is_admitted(self, timeout_s: float) -> bool:
         """Whether one try at connecting gets a first frame. A server that is full hangs up, objects or stays silent."""
         try:
-            with (
-                greenback.async_context(asyncio.timeout(timeout_s))
-                if greenback.has_portal()
-                else contextlib.nullcontext()
-            ):
+            with deadline(timeout_s):
                 self._built().env.reset(seed=self._seed)
         except Exception:
             self.close()
@@ -133,11 +129,11 @@ class Replica:
     def lent(self, is_unchanged: bool) -> Iterator[None]:
         """Meanwhile its env is as the config builds it, and no second connection is opened. The episode is cut.
 
-        A plain env cannot hand its connection over, so unless it `is_unchanged`, it is closed and built again.
+        An env that cannot hand its connection over is used as it is if it `is_unchanged`, and else built again.
         """
         training, plan, journal = self.ready(), self.plan, self.journal
         self.plan, self.journal = plan.for_evaluation(), CallJournal()
-        if training.typed:
+        if training.is_separable():
             self._use(EnvStack(self.plan, self.index, training.port))
             _hand_over(training, self.ready())
         elif not is_unchanged:
@@ -146,7 +142,7 @@ class Replica:
             yield
         finally:
             self.plan, self.journal = plan, journal
-            if training.typed and self.stack and training.port == self.stack.port:
+            if training.is_separable() and self.stack and training.port == self.stack.port:
                 _hand_over(self.stack, training)
                 self._use(training)
             elif self.stack is not training:

@@ -3,9 +3,10 @@
 import contextlib
 import gc
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 
@@ -47,7 +48,7 @@ class EnvStack:
         self.is_used = False
         self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
         if self.typed:
-            self.typed.reads_ahead = True
+            self.typed.reads_early = True
 
     def run(self, function: Callable[[gymnasium.Env], T]) -> T:
         """`function` of the env as the user wrapped it, on that env's own thread."""
@@ -57,8 +58,12 @@ class EnvStack:
         with contextlib.suppress(OSError):
             self.env.close()
 
+    def is_separable(self) -> bool:
+        """Whether a new env could go on with this one's connection."""
+        return bool(self.typed and self.typed.is_separable)
+
     def is_connected(self) -> bool:
-        """Whether its world is outside the process. A plain env need not say so, and is searched for a socket."""
+        """Whether its world is known to be outside the process. A plain env need not say so, but may hold a socket."""
         if self.typed or self._thread:
             return True
         found, seen = [self.wrapped], {id(self.wrapped)}
@@ -81,3 +86,20 @@ class EnvStack:
         """The name of a wrapper whose observations depend on statistics of earlier episodes, if there is one."""
         wrappers = [layer for layer in layers(self.wrapped) if isinstance(layer, gymnasium.Wrapper)]
         return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)
+
+
+@contextlib.contextmanager
+def noting_connects() -> Iterator[list[Any]]:
+    """The addresses that this thread connects to meanwhile, as a client does that keeps no socket between requests."""
+    addresses, thread, connect = [], threading.current_thread(), socket.socket.connect
+
+    def noted(self: socket.socket, address: Any) -> None:
+        if threading.current_thread() is thread:
+            addresses.append(address)
+        connect(self, address)
+
+    socket.socket.connect = noted
+    try:
+        yield addresses
+    finally:
+        socket.socket.connect = connect

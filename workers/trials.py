@@ -17,6 +17,7 @@ from .scores import Outcome
 
 # How often an episode is started on its seed before the seed is reported as unfinished.
 MAX_TRIES = 20
+CAREFUL_QUIET_S = 0.01
 
 
 class Trial(NamedTuple):
@@ -45,26 +46,33 @@ class Player:
         replica, waiting, tries = self.replica, deque(seeds), Counter[int]()
         # Those whose connection has not yet been seen to be in step.
         unconfirmed: list[Trial] = []
-        has_faults, is_typed = False, bool(replica.plan.recipe.typed_class())
+        has_faults = False
+        # Whether to wait for silence after each step of the next episode, and whether that has been done.
+        is_careful = was_careful = False
         while waiting:
             seed, incarnation = waiting.popleft(), replica.incarnation
             tries[seed] += 1
             with seeded_globally(seed) if self.is_alone else contextlib.nullcontext():
-                trial = yield from self._episode(seed)
+                trial = yield from self._episode(seed, is_careful)
             if replica.incarnation != incarnation:
                 has_faults = True
                 waiting.extend(lost.seed for lost in unconfirmed)
                 unconfirmed.clear()
-            if trial.outcome or tries[seed] >= MAX_TRIES:
-                unconfirmed.append(trial)
-            else:
+            if not trial.outcome and tries[seed] < MAX_TRIES:
                 waiting.appendleft(seed)
-            if has_faults or not waiting or not is_typed:
-                replica.confirm_pairing()
-                trials += unconfirmed
+                continue
+            unconfirmed.append(trial)
+            is_careful, was_careful = False, was_careful or is_careful
+            if has_faults or not waiting or not (replica.stack and replica.stack.typed):
+                # A server may hang up after each episode. So may one that got a shifted action after an episode's end.
+                if replica.confirm_pairing() or was_careful:
+                    trials += unconfirmed
+                else:
+                    is_careful = True
+                    waiting.extend(lost.seed for lost in unconfirmed)
                 unconfirmed.clear()
 
-    def _episode(self, seed: int) -> Generator[None, None, Trial]:
+    def _episode(self, seed: int, is_careful: bool) -> Generator[None, None, Trial]:
         replica, actor, row = self.replica, self.actor, self.row
         show, shown = setter(actor.observations), take(actor.observations, slice(row, row + 1))
         replica.begin(seed)
@@ -79,6 +87,8 @@ class Player:
             yield
             with contextlib.suppress(ConnectionFault):
                 _, terminated, truncated, _ = replica.step(actor.for_env(actor.actions[row]))
+                if is_careful:
+                    replica.confirm_pairing(CAREFUL_QUIET_S)
                 if (terminated or truncated) and not replica.tally.outcome:
                     # A wrapper has ended it. Only its reset shows whether the env's own episode goes on.
                     replica.begin()

@@ -23,6 +23,7 @@ from .rollouts import Collector, Fragment, Request
 from .scheduler import Scheduler, Times
 from .scores import Outcome
 from .simulators import Simulator
+from .stack import noting_connects
 from .trials import Player, Trial
 
 # Each has an actor of its own.
@@ -65,6 +66,7 @@ class Worker:
         self._scheduler = Scheduler(False, indices.start, check)
         self._has_reward = False
         self._actors: dict[Role, Actor] = {}
+        self._is_connected: bool | None = None
         self._process_settings = ProcessSettings()
 
     def start(self, plan: Plan, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
@@ -169,7 +171,18 @@ class Worker:
         return any(replica.observation is None for replica in self.replicas)
 
     def is_connected(self) -> bool:
-        return self.replicas[0].ready().is_connected()
+        """Whether the envs' worlds are outside the process. For a plain env, that may take a reset to see."""
+        replica = self.replicas[0]
+        if self._is_connected is None and not replica.ready().is_connected():
+            with noting_connects() as addresses:
+                self._make_moves([replica], {0: Move(True, 0)})
+            replica.rewind()
+            self._is_connected = bool(addresses) or replica.ready().is_connected()
+        return self._is_connected is not False
+
+    def is_typed(self) -> bool:
+        """Also where `env.id` names a function that returns a typed Env's adapter."""
+        return bool(self.replicas[0].ready().typed)
 
     def has_wrappers(self) -> bool:
         return self.replicas[0].ready().meter is not None

@@ -143,6 +143,9 @@ class JsonConnection(Connection):
         self.unread = self._inbox.payloads
         await self._open(self._inbox)
 
+    def has_failed(self) -> bool:
+        return self._inbox.failure is not None
+
     async def send(self, data: Frame) -> None:
         if self._inbox.failure:
             raise self._inbox.failure

@@ -18,6 +18,8 @@ from gymwire.envs import Array, GymwireError
 from gymwire.envs.spaces.fitting import fit
 from gymwire.train import load_policy
 
+pytestmark = pytest.mark.slow
+
 FAR = (GUESS, "env.kwargs={middle:500,spread:100}", "normalize=true")
 
 
@@ -29,7 +31,6 @@ def test_the_first_rollout_is_normalised(replicas):
     assert Spy.last.model.get_vec_normalize_env().obs_rms.count == pytest.approx(257 * replicas)
 
 
-@pytest.mark.slow
 def test_one_rollout_with_sb3s_defaults_solves_the_task():
     assert train(*FAR, "steps=16384")["eval_mean_reward"] >= 19
 
@@ -70,7 +71,6 @@ def picture(shape, key="null"):
     return "env.id=guessing:Picture", f"env.kwargs={{shape:{list(shape)},key:{key}}}"
 
 
-@pytest.mark.slow
 def test_a_small_image_trains_through_the_users_cnn():
     summary = train(*picture((7, 7, 3)), *LEARN, "algo.policy=CnnPolicy", f"{NETWORK}={__name__}.SmallCnn")
     assert summary["eval_mean_reward"] == evaluated("run=run")["eval_mean_reward"] == 20

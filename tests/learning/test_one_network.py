@@ -21,10 +21,12 @@ from gymwire.envs import GymwireError
 from gymwire.train import load_policy
 from gymwire.workers.network_state import State, restore_state, state_of
 
+pytestmark = pytest.mark.slow
+
 ARGUMENTS = "algo.policy_kwargs.features_extractor_kwargs"
 SIGN, PLACE = 1.0, "this machine"
 SIGNS = torch.ones(1)
-EVERYWHERE = [0, pytest.param(2, marks=pytest.mark.slow)]
+EVERYWHERE = [0, 2]
 
 
 @pytest.fixture
@@ -98,7 +100,6 @@ def fresh_globals():
     SIGNS.fill_(1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", EVERYWHERE, indirect=True)
 def test_a_network_with_a_plain_tensor_learns_and_scores_alike_everywhere(workers):
     summary = train(GUESS, *LEARN, f"{NETWORK}=guessing.RandomFeatures", workers=workers)
@@ -138,7 +139,6 @@ def test_a_callbacks_change_reaches_acting_at_once_and_is_saved(how, branches):
     assert evaluated("run=run")["eval_rewards"] == summary["eval_rewards"]
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 @pytest.mark.parametrize("how", ["number", "tensor", "global"])
 def test_a_callbacks_change_reaches_ray_workers(how):

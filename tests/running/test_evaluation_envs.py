@@ -16,6 +16,8 @@ from gymwire.train.cli import run
 from gymwire.workers import RayVecEnv
 from gymwire.workers.calls import MAX_CALLS, CallJournal, EnvCall
 
+pytestmark = pytest.mark.slow
+
 FROZEN = (*BRIEFLY, "algo.learning_rate=0", "steps=512", "eval.every=256")
 
 
@@ -164,7 +166,7 @@ def test_a_plain_env_with_one_connection_keeps_it(blocking):
         assert server.visits == (1 if blocking else 2) and len(set(scores())) == 1
 
 
-@pytest.mark.parametrize("ignores_surplus", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ignores_surplus", [False, True])
 def test_a_server_that_takes_no_more_clients_is_asked_once(ignores_surplus):
     with CoinServer(seats=2, ignores_surplus=ignores_surplus) as server:
         summary = train(*server.overrides, *FROZEN, "env.replicas=2", "eval.every=128")
@@ -185,7 +187,6 @@ class OldHabits(Guess):
         return np.float32(self.numbers)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 @pytest.mark.parametrize("env", ["env.id=Pendulum-v1", f"env.id={__name__}:OldHabits"])
 def test_a_score_has_the_same_bits_however_the_replicas_are_grouped(env):
@@ -208,7 +209,6 @@ def test_what_a_callback_has_set_survives_a_fault():
     assert_one_evaluation_env(summary)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 def test_what_a_callback_has_set_survives_a_replaced_worker():
     summary = train(GUESS, *FROZEN, "steps=768", callback(f"{__name__}.Curriculum", kills=True), workers=2)
@@ -311,6 +311,7 @@ def normalised():
 def test_a_wrapper_that_learns_statistics_is_refused(override, name, capsys):
     with pytest.raises(GymwireError, match=f"The wrapper {name} learns.*normalize=true"):
         train(GUESS, *BRIEFLY, override)
+    CentredForAll.total = CentredForAll.count = 0
     assert not os.listdir() and run("check", [GUESS, override]) == 1 and name in capsys.readouterr().out
 
 

@@ -1,6 +1,7 @@
 """Nothing is scored or kept from after the last point at which each reply was seen to answer its own request."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -19,6 +20,8 @@ from toys import Spy, spy
 
 from gymwire.envs import Connection, GymwireError, ProtocolError, make
 from gymwire.train.cli import run
+
+pytestmark = pytest.mark.slow
 
 DQN = ("algo=dqn", "algo.learning_starts=1000", "env.replicas=1", "eval.episodes=2")
 UNASKED = "sent a frame that nobody asked for"
@@ -69,7 +72,13 @@ class ByHand(NameTheCoin):
         return await self.connection.read()
 
 
-ENVS = ["guessing:NameTheCoin", *(f"{__name__}:{name}" for name in ("OverStreams", "OverThreads", "ByHand"))]
+class LogsIn(NameTheCoin):
+    async def reset(self, seed=None):
+        await super().reset(seed)
+        return await super().reset(seed)
+
+
+ENVS = ["guessing:NameTheCoin", *(f"{__name__}:{name}" for name in ("OverStreams", "OverThreads", "ByHand", "LogsIn"))]
 
 
 def checkpoints():
@@ -123,6 +132,32 @@ def test_episodes_on_a_connection_that_was_lost_unchecked_are_played_again():
             assert UNASKED in str(error)
 
 
+def made(port):
+    return make(NameTheCoin, {"port": port})
+
+
+def test_a_typed_env_behind_a_function_is_checked_too():
+    with CoinServer(delay_s=0.05) as server, pytest.raises(ProtocolError, match=UNASKED):
+        server.extra = lambda _, steps: steps == 25
+        train(
+            f"env.id={__name__}:made",
+            f"env.kwargs.port={server.server_address[1]}",
+            *DQN,
+            "steps=32",
+            "eval.episodes=0",
+            "algo.learning_starts=0",
+        )
+    assert checkpoints() == [0]
+
+
+def test_a_server_that_hangs_up_on_the_shifted_action_confirms_no_score():
+    with CoinServer() as server:
+        train(*server.overrides, *BRIEFLY, "env.replicas=1")
+        server.delay_s, server.is_strict, server.extra = 0.02, True, lambda table, _: table.age == 5
+        with pytest.raises(ProtocolError, match=UNASKED):
+            evaluated("run=run", "eval.episodes=2")
+
+
 class Ends(Idle):
     def __init__(self, how):
         super().__init__()
@@ -135,7 +170,7 @@ class Ends(Idle):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("how", ["bug", "signal"])
 @pytest.mark.parametrize("is_shifted", [False, True])
 def test_a_rescue_checkpoint_is_written_only_if_the_connections_are_in_step(how, is_shifted, workers, request, capsys):
@@ -150,7 +185,6 @@ def test_a_rescue_checkpoint_is_written_only_if_the_connections_are_in_step(how,
         assert_nothing_shifted_is_kept(server, 12)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_that_holds_for_a_signal_in_the_middle_of_a_fragment(workers, request):
     if workers:
@@ -208,10 +242,73 @@ class TwoFrames(NameTheCoin):
         return await self.connection.read()
 
 
+class Locks(Streams):
+    async def connect(self):
+        await super().connect()
+        self.lock = asyncio.Lock()
+
+    async def send(self, data):
+        async with self.lock:
+            await super().send(data)
+
+    async def read(self):
+        async with self.lock:
+            return await super().read()
+
+
+class Locked(NameTheCoin):
+    connection_class = Locks
+
+
+class Pumps(NameTheCoin):
+    """Reads in a task of its own, which serves this object alone."""
+
+    def __init__(self, connection_info):
+        super().__init__(connection_info)
+        self.frames = asyncio.Queue()
+
+    async def connect(self):
+        await super().connect()
+        self.task = asyncio.create_task(self.pump())
+
+    async def pump(self):
+        with contextlib.suppress(ConnectionError):
+            while True:
+                self.frames.put_nowait(await self.connection.read())
+
+    async def exchange(self, request):
+        await self.connection.send(request)
+        return await self.frames.get()
+
+
+class Skips(NameTheCoin):
+    async def exchange(self, request):
+        await self.connection.send(request)
+        while "beat" in (frame := await self.connection.read()):
+            pass
+        return frame
+
+
+class Beats(Idle):
+    """A heartbeat arrives while nothing is asked."""
+
+    def _on_rollout_end(self):
+        self.training_env.unwrapped.pool.on_envs(lambda env: env.env.connection.unread.append(b'{"beat": 1}'), [0])
+
+
+@pytest.mark.parametrize(("env", "more"), [("Pumps", ()), ("Skips", (callback(f"{__name__}.Beats"),))])
+def test_an_env_that_reads_for_itself_trains_on_one_connection(env, more):
+    with CoinServer(seats=1) as server:
+        often = ("checkpoint.every_s=0", "eval.every=128", "env.replicas=1", "env.timeout_s=5")
+        summary = train(*server.overrides, f"env.id={__name__}:{env}", *BRIEFLY, *often, *more)
+    assert (summary["faults"], summary["eval_episodes"], server.visits) == ({}, 4, 1)
+
+
 def test_sound_connections_of_every_kind_learn_the_same():
     with CoinServer() as server:
-        others = [f"{__name__}:{name}" for name in ("Computed", "Listed", "TwoFrames")]
-        for number, env in enumerate([*ENVS, *others]):
+        # The last of ENVS resets twice, and so draws other coins.
+        others = [f"{__name__}:{name}" for name in ("Computed", "Listed", "TwoFrames", "Locked")]
+        for number, env in enumerate([*ENVS[:-1], *others]):
             server.extra = lambda *_, env=env: "TwoFrames" in env
             often = ("checkpoint.every_s=0", "eval.every=128", "env.replicas=2")
             summary = train(*server.overrides, f"env.id={env}", *BRIEFLY, *often, output=str(number))

@@ -18,6 +18,8 @@ from toys import Spy, spy
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
 
+pytestmark = pytest.mark.slow
+
 DQN = ("algo=dqn", "algo.buffer_size=400", "env.replicas=2", "steps=152", "eval.episodes=0")
 LOGS = ("episodes.csv", "faults.csv", "progress.csv")
 

@@ -19,6 +19,8 @@ from gymwire.train import load_policy
 from gymwire.train.runs import archives
 from gymwire.workers import RayVecEnv
 
+pytestmark = pytest.mark.slow
+
 LIVES = (GUESS, "env.kwargs.pay=5", "env.wrappers=[guessing.Lives]", *BRIEFLY)
 MONITORS = ["stable_baselines3.common.monitor.Monitor", "gymnasium.wrappers.RecordEpisodeStatistics"]
 

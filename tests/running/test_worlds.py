@@ -1,17 +1,21 @@
 """Replicas that share a world are found out before anything is trained or scored."""
 
 import os
+import socket
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from guessing import BRIEFLY, CoinServer, Guess
+from guessing import BRIEFLY, CoinServer, Guess, NameTheCoin
 from support import evaluated, resumed, rows_of, train
 from toys import Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.train.cli import run
+
+pytestmark = pytest.mark.slow
 
 
 def replicas_of_run():
@@ -26,7 +30,7 @@ def replicas_of_run():
         ((), 0),
         (("env.replicas=2",), 0),
         (("env.wrappers=[guessing.Lives,{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:3}]",), 0),
-        pytest.param(("env.replicas=2",), 2, marks=pytest.mark.slow),
+        (("env.replicas=2",), 2),
     ],
     ids=str,
 )
@@ -70,6 +74,72 @@ def test_where_it_cannot_be_told_the_default_is_one_replica_and_more_can_be_aske
         assert "Going on with env.replicas=1" in capsys.readouterr().out
 
 
+class AsksEachTime(Guess):
+    """Keeps no socket between two requests, and ignores its seed."""
+
+    def __init__(self, port):
+        super().__init__()
+        self.port = port
+
+    def reset(self, *, seed=None, options=None):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        return super().reset()
+
+
+def test_that_holds_for_a_client_without_a_lasting_socket_and_for_replicas_with_names():
+    with CoinServer(shares="world", follows_seeds=False) as server:
+        train(f"env.id={__name__}:AsksEachTime", f"env.kwargs.port={server.server_address[1]}", *BRIEFLY)
+        assert replicas_of_run() == 1
+        os.rename("run", "first")
+        train(*server.overrides, "env.connection.player=bot-%index%", *BRIEFLY)
+        assert replicas_of_run() == 1
+
+
+class OpensStill(NameTheCoin):
+    """Shows a title screen for the first steps of each episode."""
+
+    async def exchange(self, request):
+        self.waited = self.waited + 1 if "side" in request else 0
+        frame = await super().exchange(request)
+        return {"observe_type": "coin", "side": 0, "age": 0, "reward": 0} if self.waited < 15 else frame
+
+
+def test_an_opening_that_never_changes_is_no_proof_of_separate_worlds():
+    with CoinServer() as sound, CoinServer(shares="world") as shared:
+        train(*sound.overrides, f"env.id={__name__}:OpensStill", *BRIEFLY)
+        assert replicas_of_run() == 8
+        os.rename("run", "first")
+        train(*shared.overrides, f"env.id={__name__}:OpensStill", *BRIEFLY)
+        assert replicas_of_run() == 1
+
+
+class WaitsForAll(Guess):
+    def step(self, action):
+        with MEETING:
+            ticket = TICKETS[0] = TICKETS[0] + 1
+            MEETING.notify_all()
+            MEETING.wait_for(lambda: TICKETS[0] >= ticket + ticket % 2 or hasattr(self, "is_closed"))
+        return super().step(action)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+    def close(self):
+        with MEETING:
+            self.is_closed, TICKETS[0] = True, 0
+            MEETING.notify_all()
+
+
+MEETING, TICKETS = threading.Condition(), [0]
+
+
+def test_an_unseeded_outside_that_waits_for_all_its_clients_costs_no_fault():
+    summary = train(
+        f"env.id={__name__}:WaitsForAll", "env.blocking=true", "env.replicas=2", *BRIEFLY, "eval.episodes=0"
+    )
+    assert (summary["steps"], summary["faults"]) == (256, {})
+
+
 def test_faults_during_the_test_do_not_make_a_sound_simulator_suspect():
     with CoinServer() as server:
         server.drops = lambda steps: steps in (3, 4, 5, 30, 31, 90)
@@ -91,7 +161,7 @@ def test_plain_envs_that_share_a_world_in_their_process_are_refused(capsys):
     assert run("check", [f"env.id={__name__}:OneClock"]) == 1 and "share a world" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_such_an_env_trains_alone_in_its_process_and_no_evaluation_disturbs_it(workers, request):
     if workers:
         request.getfixturevalue("shared_ray")

@@ -73,7 +73,7 @@ def main(words: list[str]) -> int:
         lacking = {key for key, value in leaves(card["algo"], "algo") if REDACTED in str(value)}
         card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
         check_messages(card, settings.env)
-        check_env(settings.env, not settings.ray.address)
+        check_env(settings.env.for_evaluation(), not settings.ray.address)
         model, _, sample = rebuild(file, card)
         watch = Watch()
         pool, config = open_pool(config, layout_of(card), watch, stack, evaluates=True)

@@ -51,7 +51,8 @@ class Table:
     def rows(self) -> Iterator[Row]:
         places = [self._header.index(name) if name in self._header else None for name in self.columns]
         is_in_order = self._header == self.columns
-        for line, following in itertools.pairwise(itertools.chain(itertools.islice(self._lines(), 1, None), [None])):
+        lines: Iterator[Row] = itertools.chain(itertools.islice(self._lines(), 1, None), [[]])
+        for line, following in itertools.pairwise(lines):
             if len(line) == len(places) and is_in_order:
                 yield line
             # A kill may have left half a line.
