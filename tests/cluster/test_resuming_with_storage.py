@@ -16,6 +16,8 @@ from support import ROOT, Command, rows_of, summary_of, train, wait_until
 from gymwire.envs.errors import GymwireError
 from gymwire.train.commands.train import main
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("env.id=toys:Dice", "env.replicas=2", "algo.n_steps=32", "algo.n_epochs=1", "eval.episodes=0")
 NEWEST = "checkpoints/000000000128.zip"
 
@@ -252,7 +254,6 @@ def held_command(*overrides):
     return Command("run", *arguments, PYTHONPATH=f"{ROOT}/tests")
 
 
-@pytest.mark.slow
 def test_a_run_that_is_resumed_elsewhere_while_it_lives_fails_and_keeps_its_folder(url):
     with held_command(*QUICK, "steps=256", f"storage={url}", "output=first") as first:
         first.wait_for("Holding")
@@ -264,7 +265,6 @@ def test_a_run_that_is_resumed_elsewhere_while_it_lives_fails_and_keeps_its_fold
     resume("first", "steps=320", "storage=null")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("resumed", [False, True])
 def test_of_two_runs_that_start_together_one_wins(url, resumed):
     if resumed:
@@ -280,7 +280,6 @@ def test_of_two_runs_that_start_together_one_wins(url, resumed):
     assert visible(url) == visible(winner)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("from_url", [False, True])
 def test_a_killed_run_resumes_at_once(url, from_url):
     arguments = (*QUICK, "steps=1e9", "checkpoint.every_s=0.01", "workers.count=0", f"storage={url}", "output=run")

@@ -8,6 +8,8 @@ from toys import Spy
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("how", "expected"),
@@ -17,7 +19,7 @@ from gymwire.train import load_policy
         ("drop", "ConnectionResetError"),
     ],
 )
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, tmp_path):
     if workers:
         request.getfixturevalue("shared_ray")

@@ -14,13 +14,11 @@ from gymwire.envs import GymwireError
 from gymwire.envs.examples.ledger import wrong_rows
 from gymwire.train import load_policy
 
+pytestmark = pytest.mark.slow
+
 LEDGER = ("env=ledger", "env.launch=null", "eval.episodes=0")
 FAULTY = ("--drop", 0.01, "--garble", 0.005, "--stall", 0.001, "--stall-s", 1.5)
-ON_RAY = (pytest.mark.slow, pytest.mark.usefixtures("shared_ray"))
-
-
-def on_ray(test):
-    return ON_RAY[0](ON_RAY[1](test))
+on_ray = pytest.mark.usefixtures("shared_ray")
 
 
 class Saboteur(Spy):
@@ -187,7 +185,6 @@ def test_a_blocking_env_is_rebuilt_after_a_fault(how, kind, tmp_path):
     assert (summary["steps"], summary["faults"]) == (64, {kind: 1})
 
 
-@pytest.mark.slow
 def test_a_replica_without_progress_ends_the_run_with_a_checkpoint_and_the_cause(simulator):
     with pytest.raises(GymwireError, match=r"Replica \d: No step for \d+ s \(env.patience_s\).*ws://127.0.0.1"):
         url = simulator("ledger")
@@ -196,7 +193,6 @@ def test_a_replica_without_progress_ends_the_run_with_a_checkpoint_and_the_cause
     assert load_policy("run", 128).model.n_steps == 8
 
 
-@pytest.mark.slow
 def test_a_wrong_url_fails_at_start_up_and_leaves_no_folder(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

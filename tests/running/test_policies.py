@@ -21,6 +21,8 @@ from gymwire.train.commands import evaluate
 from gymwire.train.runs import archives
 from gymwire.train.scoring import student_t95
 
+pytestmark = pytest.mark.slow
+
 DICE = ("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=16", "steps=512")
 ROOM = """
 from typing import ClassVar, Literal
@@ -194,7 +196,6 @@ def test_a_policy_is_refused_once_its_messages_have_changed(tmp_path):
         evaluate.main(["run=run", "env.id=room0.py:Thermostat"])
 
 
-@pytest.mark.slow
 def test_plain_sb3_opens_policies_and_checkpoints_without_gymwire():
     noise = "algo.action_noise={_target_:stable_baselines3.common.noise.NormalActionNoise,sigma:0.1}"
     runs = {"PPO": ["algo.n_steps=8"], "A2C": [], "DQN": ["env.id=CartPole-v1"], "SAC": [], "TD3": [noise], "DDPG": []}

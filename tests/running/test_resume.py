@@ -22,6 +22,8 @@ from gymwire.train.commands import evaluate
 from gymwire.train.commands.train import main
 from gymwire.workers.batches import each
 
+pytestmark = pytest.mark.slow
+
 DQN = (
     "env.id=toys:Mimic",
     "algo=dqn",

@@ -35,6 +35,8 @@ from gymwire.train.commands.arguments import read_arguments
 from gymwire.train.config.job_config import JobConfig
 from gymwire.train.config.overrides import parse
 
+pytestmark = pytest.mark.slow
+
 PARTS = """
 from typing import ClassVar, Literal
 import gymnasium, torch
