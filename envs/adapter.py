@@ -75,6 +75,10 @@ class ConnectedEnv(gymnasium.Env):
         message = action if isinstance(action, Action) else self.schema.decode(action)
         frame = wait(self._guarded(self.env.step, message))
         observation, info = self._read(frame)
+        if (keys := (frame["observe_type"], *frame)) not in self._checked_keys:
+            refuse_near_misses(frame, self.env)
+            if len(self._checked_keys) < MAX_REMEMBERED_FRAMES:
+                self._checked_keys.add(keys)
         reward = self._reward(self.observe, message) if self._reward else frame.get("reward", 0.0)
         if not (isinstance(reward, float | int | Real) and math.isfinite(reward)):
             raise ProtocolError(f"The reward must be a finite number, not {brief(reward)}.")
@@ -112,11 +116,11 @@ class ConnectedEnv(gymnasium.Env):
 
     def _read(self, frame: Frame) -> tuple[Any, dict[str, Any]]:
         self.observe = self.env.parse(frame)
-        if (keys := (frame["observe_type"], *frame)) not in self._checked_keys:
-            computed = [name for name in ("reward", "terminated", "truncated") if _hook(self.env, name)]
-            refuse_near_misses(frame, self.env, computed)
-            if len(self._checked_keys) < MAX_REMEMBERED_FRAMES:
-                self._checked_keys.add(keys)
+        if "done" in frame and not self._terminated:
+            raise ProtocolError(
+                'A frame has the key "done", which does not say why the episode ended. Send "terminated" (it is over) '
+                f'or "truncated" (it ran out of time), or define {type(self.env).__name__}.terminated(self, observe).'
+            )
         info = frame.get("info") or {}
         if not isinstance(info, dict):
             raise ProtocolError(f'A frame\'s "info" must be an object, not {brief(info)}.')

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections.abc import Collection
 
 from .env import Env
 from .errors import ProtocolError, brief
@@ -23,14 +22,8 @@ def flag(frame: Frame, key: str) -> bool:
     return bool(value)
 
 
-def refuse_near_misses(frame: Frame, env: Env, computed: Collection[str]) -> None:
-    """An ignored `Terminated` would leave every episode running. `computed` are the keys that the Env has hooks for."""
-    name = type(env).__name__
-    if "done" in frame and "terminated" not in computed:
-        raise ProtocolError(
-            'A frame has the key "done", which does not say why the episode ended. Send "terminated" (it is over) '
-            f'or "truncated" (it ran out of time), or define {name}.terminated(self, observe).'
-        )
+def refuse_near_misses(frame: Frame, env: Env) -> None:
+    """For the reply to a step. An ignored `Terminated` would leave every episode running."""
     fields = env.observes()[frame["observe_type"]].model_fields
     declared = {*fields, *(str(field.validation_alias) for field in fields.values())}
     for key in frame.keys() - declared:
@@ -38,8 +31,8 @@ def refuse_near_misses(frame: Frame, env: Env, computed: Collection[str]) -> Non
         # Too many words are one letter from "done".
         for nearest in [stem] if stem in _MEANT else difflib.get_close_matches(stem, _MEANT.keys() - {"done"}, 1, 0.85):
             meant = _MEANT[nearest]
-            if meant not in frame and meant not in computed:
+            if meant not in frame and not callable(getattr(env, meant, None)):
                 raise ProtocolError(
                     f'A frame has the key {brief(key)}, which would be ignored. Did you mean "{meant}"? Send that, '
-                    f"define {name}.{meant}, or declare the key as a field of the message."
+                    f"define {type(env).__name__}.{meant}, or declare the key as a field of the message."
                 )

@@ -160,8 +160,13 @@ class Job(BaseCallback):
             weights = evaluation_weights(model, is_built_in(model), self._sample, self.pool)
             return score(self.pool, weights, self.settings, self.keeper.unit, self._borrows, is_last)
 
-        def score_again(file: Path) -> Score:
-            return score_of(rebuild(file, archives.read(file) | {"algo": self.settings.algo}).model)
+        def score_again(file: Path) -> Score | None:
+            try:
+                stored = rebuild(file, archives.read(file) | {"algo": self.settings.algo})
+            except GymwireError as error:
+                say(f"{error}\nThis evaluation replaces it.", error=True)
+                return None
+            return score_of(stored.model)
 
         with self.keeper.timing("evaluation"):
             # The weights that may become the best have learned from all that came before.

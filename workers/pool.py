@@ -7,9 +7,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ..envs.errors import ConnectionFault, GymwireError
+from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
 from .actors import ActorPlan, Probe, Weights
-from .batches import Batch, join
+from .batches import Batch, bad_observation, join
 from .calls import CallJournal, EnvCall
 from .evaluation import Terms
 from .hosts import Host, Learner, LocalHost, NoRoom, Placement, WorkerLost
@@ -105,7 +105,10 @@ class Pool:
         return self.ask_one("learning_wrapper")
 
     def observe(self) -> Batch:
-        return join(self.call("observe", setup=True))
+        observations = join(self.call("observe", setup=True))
+        if found := bad_observation(observations, self.observation_space, leading=1):
+            raise ProtocolError(f"Replica {found[0][0]}: {found[1]}")
+        return observations
 
     def deploy(self, role: Role, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
         """Whether every worker's actor for the role, made from this plan, agrees with the probe."""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import summary_of, train
-from toys import Spy
+from toys import Dice, Quirky, Spy
 
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
@@ -34,6 +34,35 @@ def test_a_run_that_diverges_stops_and_saves_no_broken_weights():
     with pytest.raises(GymwireError, match="diverged"):
         train("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "algo.learning_rate=1e30")
     assert np.isfinite(load_policy("run").model.policy.parameters_to_vector()).all()
+
+
+class Fails(Quirky):
+    is_broken = False
+
+    def forward(self, x):
+        Fails.is_broken = Fails.is_broken or len(x) == 24
+        if Fails.is_broken:
+            raise KeyError("a bug in a network")
+        return x
+
+
+def test_a_bug_in_the_network_is_the_error_and_its_weights_are_saved(monkeypatch):
+    network = "algo.policy_kwargs.features_extractor_class=test_bugs.Fails"
+    with pytest.raises(KeyError, match="a bug in a network") as caught:
+        train("env.id=toys:Dice", "algo.n_steps=6", "algo.batch_size=24", "traced=false", network)
+    monkeypatch.setattr(Fails, "is_broken", False)
+    assert caught.value.__context__ is None and load_policy("run", 48)
+
+
+class StartsOutside(Dice):
+    def reset(self, **keywords):
+        super().reset(**keywords)
+        return 99, {}
+
+
+def test_a_first_observation_that_no_policy_can_take_is_named():
+    with pytest.raises(GymwireError, match="Replica 0: observation is 99"):
+        train("env.id=test_bugs:StartsOutside", "env.kwargs.observed=index")
 
 
 def test_frames_without_a_reward_stop_the_run(simulator, tmp_path):

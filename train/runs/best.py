@@ -10,6 +10,9 @@ from ..display import say
 from ..scoring import Score
 from . import archives
 
+# Evaluates a stored policy on the run's terms. Gives None for one that does not load.
+ScoreAgain = Callable[[Path], Score | None]
+
 
 class BestPolicy:
     """`terms` has all the settings that a score depends on. A stored score on other terms is measured again."""
@@ -29,7 +32,7 @@ class BestPolicy:
         # While the env had paid nothing, its own score was 0.
         return 0.0 if self._entry["is_wrappers"] and self._unit.env_pays else self._entry["score"]
 
-    def offer(self, score: Score, save: Callable[[dict[str, Any]], None], score_again: Callable[[Path], Score]) -> None:
+    def offer(self, score: Score, save: Callable[[dict[str, Any]], None], score_again: ScoreAgain) -> None:
         """`save(entries)` writes the policy that has the score, with these entries in its card."""
         if self._entry and self.score() is None:
             self._measure_again(score_again)
@@ -40,9 +43,9 @@ class BestPolicy:
             save(new)
             self._entry = new
 
-    def _measure_again(self, score_again: Callable[[Path], Score]) -> None:
+    def _measure_again(self, score_again: ScoreAgain) -> None:
         again = score_again(self._file)
-        if again.mean is not None:
+        if again and again.mean is not None:
             self._entry = self._describe(again)
             archives.amend_card(self._file, self._entry)
             say(f"The best policy so far was scored on other terms. On this run's it scores {again}.")

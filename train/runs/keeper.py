@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..display import say
 from ..scoring import Score, step_limit
 from ..watch import Watch
 from . import archives
-from .best import BestPolicy
+from .best import BestPolicy, ScoreAgain
 from .card import check_spaces, write_card
 from .folder import FORMAT, RunFolder, write_json
 from .logs import Logs, Mark
@@ -117,8 +117,7 @@ class Keeper:
         pause_s = max((now - started - silence_s) / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
         self._next_checkpoint = now + max(self.settings.checkpoint.every_s, pause_s)
 
-    def note_score(self, score: Score, score_again: Callable[[Path], Score]) -> None:
-        """`score_again(file)` evaluates a stored policy as this one was."""
+    def note_score(self, score: Score, score_again: ScoreAgain) -> None:
         steps = self.evaluated_at = self._model.num_timesteps
         if score.mean is None or score.length is None:
             return
@@ -220,11 +219,12 @@ class Keeper:
             say(f"{error}\nTraining goes on, and the next checkpoint tries again.", error=True)
 
     def _was_in_step(self, cause: BaseException) -> bool:
+        if self._confirmed_at == self._model.num_timesteps:
+            return True
         if isinstance(cause, UnaskedFrame):
             return False
         try:
-            if self._confirmed_at != self._model.num_timesteps:
-                self._pool.confirm_pairing_after_failure()
+            self._pool.confirm_pairing_after_failure()
         except UnaskedFrame as error:
             say(f"Also: {error}", error=True)
             return False

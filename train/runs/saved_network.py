@@ -1,5 +1,6 @@
 """What an archive holds of a policy beyond SB3's own members: its other data, and a probe to check it by."""
 
+import contextlib
 import json
 import zipfile
 
@@ -20,10 +21,15 @@ NETWORK, PROBE = "gymwire/network", "gymwire/probe"
 def write_network(archive: zipfile.ZipFile, model: BaseAlgorithm, observations: Batch) -> None:
     in_sb3s_members = set(map(id, model.policy.state_dict(keep_vars=True).values()))
     write_state(archive, NETWORK, state_of(model.policy, in_sb3s_members, is_secret))
-    probe = _probe(model, observations)
-    parts = by_key(probe.observations)
-    archive.writestr(f"{PROBE}.json", json.dumps({"keys": list(parts), "tolerance": probe.tolerance}))
-    write_arrays(archive, f"{PROBE}.npy", [probe.noise, probe.readings, *parts.values()])
+    about, arrays = None, []
+    # A network that fails may be why the run is ending, and its weights are still worth saving.
+    with contextlib.suppress(Exception):
+        probe = _probe(model, observations)
+        parts = by_key(probe.observations)
+        about = {"keys": list(parts), "tolerance": probe.tolerance}
+        arrays = [probe.noise, probe.readings, *parts.values()]
+    archive.writestr(f"{PROBE}.json", json.dumps(about))
+    write_arrays(archive, f"{PROBE}.npy", arrays)
 
 
 def restore_network(archive: zipfile.ZipFile, model: BaseAlgorithm) -> None:
@@ -32,9 +38,9 @@ def restore_network(archive: zipfile.ZipFile, model: BaseAlgorithm) -> None:
 
 
 def read_probe(archive: zipfile.ZipFile) -> Probe | None:
-    if f"{PROBE}.json" not in archive.namelist():
+    about = f"{PROBE}.json" in archive.namelist() and json.loads(archive.read(f"{PROBE}.json"))
+    if not about:
         return None
-    about = json.loads(archive.read(f"{PROBE}.json"))
     noise, readings, *parts = read_arrays(archive, f"{PROBE}.npy", 2 + len(about["keys"]))
     observations = dict(zip(about["keys"], parts, strict=True))
     return Probe(observations.get("", observations), noise, readings, about["tolerance"])
