@@ -76,9 +76,8 @@ class Job(BaseCallback):
             )
             # The workers hold the episodes, so SB3 has nothing to reset.
             model._last_obs = allocate(model.observation_space, model.n_envs)
-        if settings.traced and not self._lock_step:
-            model.start_tracing()
-        if not self._lock_step:
+            if settings.traced:
+                model.start_tracing()
             self.publisher.weights()
         self._threads = tune_process(model)
         self._first_step = model.num_timesteps
