@@ -15,6 +15,7 @@ import gymnasium
 
 from .connections.base import JsonConnection, UnaskedFrame
 from .connections.lines import ProcessConnection
+from .deadline import RecurringDeadline
 from .env import Env
 from .errors import FAULTS, ConnectionFault, GymwireError, ProtocolError, as_fault, brief
 from .imports import names_in
@@ -53,6 +54,7 @@ class ConnectedEnv(gymnasium.Env):
         # Whether another Env object could go on with this one's connection.
         self.is_separable = True
         self._connected = False
+        self._deadline = RecurringDeadline(self.timeout_s)
         self._pairing: Pairing | None = None
         self._seen_quiet = False
         self._unasked: UnaskedFrame | None = None
@@ -141,7 +143,7 @@ class ConnectedEnv(gymnasium.Env):
                 raise ConnectionFault(f"{self.env.connection} answers unasked. Give it queues_frames = False")
             pairing.has_spoilt_episode = False
             pairing.asking()
-            async with asyncio.timeout(self.timeout_s):
+            with self._deadline:
                 frame = await request(argument)
             pairing.answered(is_reset=starts)
             if not self._seen_quiet:

@@ -173,12 +173,14 @@ class Worker:
     def is_connected(self) -> bool:
         """Whether the envs' worlds are outside the process. For a plain env, that may take a reset to see."""
         replica = self.replicas[0]
-        if self._is_connected is None and not replica.ready().is_connected():
+        if self._is_connected is None:
+            self._is_connected = replica.ready().is_connected() or None
+        if self._is_connected is None:
             with noting_connects() as addresses:
                 self._make_moves([replica], {0: Move(True, 0)})
             replica.rewind()
             self._is_connected = bool(addresses) or replica.ready().is_connected()
-        return self._is_connected is not False
+        return self._is_connected
 
     def is_typed(self) -> bool:
         """Also where `env.id` names a function that returns a typed Env's adapter."""
