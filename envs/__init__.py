@@ -1,12 +1,13 @@
 """Typed environments behind a connection, and their Gymnasium form. Imports no Ray, torch or Hydra."""
 
-from .adapter import ConnectedEnv
+from .adapters.adapter import ConnectedEnv
 from .connections.base import Connection
 from .connections.lines import ProcessConnection, TcpConnection
 from .connections.websocket import WebSocketConnection
-from .console import ConsoleConnection, ConsoleEnv, ConsoleInput, ConsoleOutput, play
+from .console import ConsoleConnection, ConsoleEnv, ConsoleInput, ConsoleOutput
 from .env import Env
 from .errors import ConnectionFault, GymwireError, ProtocolError
+from .manual_play import play
 from .messages import Action, ActionManager, Observe, ObserveManager
 from .recipe import make
 from .spaces.arrays import Array, Audio

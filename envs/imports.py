@@ -14,8 +14,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
+from .adapters.old_gym import gym_importable
 from .errors import GymwireError, suggest
-from .old_gym import gym_importable
 
 
 class NotFound(GymwireError):
@@ -62,7 +62,7 @@ def load_module(source: str) -> ModuleType:
     _search_first(os.getcwd())
     if guard := _guard.get():
         guard.check_source(source)
-    in_checkout = Path("envs/adapter.py").exists() and Path("workers/pool.py").exists()
+    in_checkout = Path("envs/adapters/adapter.py").exists() and Path("workers/pool.py").exists()
     if in_checkout:
         # There `envs` means this package, and a second copy of it would have its own Env class.
         package = sys.modules.setdefault("envs", sys.modules["gymwire.envs"])

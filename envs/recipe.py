@@ -10,13 +10,13 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .adapter import ConnectedEnv
+from .adapters.adapter import ConnectedEnv
+from .adapters.old_gym import gym_importable, modernise
+from .adapters.threaded import Threaded
 from .connections.lines import ProcessConnection
 from .env import Env, explain
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
-from .old_gym import gym_importable, modernise
-from .threads import Threaded
 
 # Under these keys of `connection`, a list holds one endpoint per replica.
 ENDPOINT_KEYS = ("url", "host", "port")

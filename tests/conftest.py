@@ -5,7 +5,7 @@ import pytest
 from support import running_simulator
 
 from gymwire.envs.scrubbing import SECRETS
-from gymwire.workers.session import ray_session
+from gymwire.workers.hosts.session import ray_session
 
 
 @pytest.fixture(autouse=True)

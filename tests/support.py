@@ -26,7 +26,7 @@ def summary_of(folder):
 
 def train(*overrides, output="run", workers=0):
     """Train in this process and return the summary. Errors are raised, not printed."""
-    from gymwire.train.commands.train import main
+    from gymwire.train.cli.train import main
 
     assert main([f"workers.count={workers}", f"output={output}", *overrides]) == 0
     return summary_of(output)
@@ -100,14 +100,14 @@ def running_simulator(*arguments, program=("-m", "gymwire.envs.examples.simulato
 
 def evaluated(*words):
     """The summary of `gymwire evaluate`, run in this process."""
-    from gymwire.train.commands.evaluate import main
+    from gymwire.train.cli.evaluate import main
 
     assert main([*words, "output=scored", "video=false"]) == 0
     return summary_of("scored")
 
 
 def resumed(*overrides, run="run"):
-    from gymwire.train.commands.train import main
+    from gymwire.train.cli.train import main
 
     assert main([f"resume={run}", *overrides]) == 0
     return summary_of(run)

@@ -13,25 +13,26 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ..envs.errors import ConnectionFault, GymwireError
+from ..workers.acting.collector import Episode
 from ..workers.batches import allocate
-from ..workers.heads import Diverged
+from ..workers.policies.steps import Diverged
+from ..workers.policies.weight_source import RecentObservations, WeightSource, evaluation_weights
 from ..workers.pool import Pool
-from ..workers.publisher import Publisher, Sample, evaluation_weights
-from ..workers.rollouts import Episode
 from ..workers.vec_env import PoolVecEnv
-from .config.algorithm import Algorithm, Shell
+from .cli.display import ProgressDisplay, say
+from .cluster.worlds import evaluation_borrows
+from .config.algorithm import Algorithm, SpacesOnlyEnv
 from .config.settings import Settings
-from .display import ProgressDisplay, say
 from .learners.build import build_model, is_built_in, tune_process, why_lock_step
 from .learners.feed import Feed
 from .learners.replay_buffers import cut_all_episodes
 from .learners.threads import giving_way
 from .policy import rebuild
-from .runs import archives
-from .runs.keeper import Keeper
+from .runs.logs.fault_log import FaultLog
+from .runs.recorder import RunRecorder
+from .runs.saved import archives
 from .scoring import Score, score
-from .watch import Stopped, Watch
-from .worlds import evaluation_borrows
+from .signals import Stopped, StopSignals
 
 FRAMES_WITHOUT_REWARD = 1000
 
@@ -42,12 +43,19 @@ class Job(BaseCallback):
     model: Any
 
     def __init__(
-        self, settings: Settings, algorithm: Algorithm, callbacks: list[Any], pool: Pool, watch: Watch, keeper: Keeper
+        self,
+        settings: Settings,
+        algorithm: Algorithm,
+        callbacks: list[Any],
+        pool: Pool,
+        watch: FaultLog,
+        signals: StopSignals,
+        keeper: RunRecorder,
     ) -> None:
         super().__init__()
         self.settings, self.pool, self.watch, self.keeper = settings, pool, watch, keeper
-        self._callbacks = callbacks
-        algorithm.check_fit(Shell(pool.observation_space, pool.action_space))
+        self._callbacks, self._signals = callbacks, signals
+        algorithm.check_fit(SpacesOnlyEnv(pool.observation_space, pool.action_space))
         self._env = env = PoolVecEnv(pool, keeper.unit)
         self._lock_step = why_lock_step(algorithm, algorithm.arguments(env))
         self._borrows = bool(settings.eval.episodes) and evaluation_borrows(pool, settings, bool(settings.eval.every))
@@ -56,14 +64,14 @@ class Job(BaseCallback):
         model: Any = build_model(algorithm, env, settings.normalize, settings.seed, settings.device)
         self.model = model
         pool.begin()
-        self._sample = Sample(pool.observe())
+        self._sample = RecentObservations(pool.observe())
         keeper.attach(model, pool, watch, self._sample)
         self.seconds = keeper.seconds
         if self._lock_step:
             env.seed(settings.seed + model.num_timesteps)
         else:
             deploy = functools.partial(pool.deploy, "training")
-            self.publisher = Publisher(model, len(pool.shards[0]), True, self._sample, deploy, bool(callbacks))
+            self.publisher = WeightSource(model, len(pool.shards[0]), True, self._sample, deploy, bool(callbacks))
             model.feed = Feed(
                 model,
                 pool,
@@ -116,7 +124,7 @@ class Job(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._end_update()
-        self.watch.check()
+        self._signals.check()
         steps, every = self.model.num_timesteps, self.settings.eval.every
         if every and self.settings.eval.episodes and steps // every > self.keeper.evaluated_at // every:
             result = self._evaluate(is_last=False)

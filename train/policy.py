@@ -13,24 +13,26 @@ import torch
 from greenlet import getcurrent, greenlet
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from ..envs.adapters.fitting import Fitted
 from ..envs.env import Env
 from ..envs.errors import GymwireError, brief
 from ..envs.imports import guarded_by
 from ..envs.messages import Observe
 from ..envs.recipe import EnvRecipe, apply_wrapper
-from ..envs.spaces.fitting import Fitted
 from ..envs.spaces.schema import Schema, schema_of
 from ..envs.spaces.storage import load_space
-from ..workers.actors import Actor, ActorPlan, Probe, Weights
+from ..workers.acting.actor import Actor, ActorPlan, Probe, Weights
 from ..workers.batches import allocate, setter
-from ..workers.publisher import Publisher, Sample
+from ..workers.policies.weight_source import RecentObservations, WeightSource
 from ..workers.randomness import seeded_globally
-from .config.algorithm import Algorithm, Shell
+from .config.algorithm import Algorithm, SpacesOnlyEnv
 from .learners.build import build_model, is_built_in
-from .runs import archives
-from .runs.card import check_messages, enter_project, layout_of, recipe_of, with_secrets
 from .runs.locating import policy_file
-from .runs.trust import RECORDERS, PolicyPartsOnly
+from .runs.project import enter_project
+from .runs.saved import archives
+from .runs.saved.card import layout_of, recipe_of, with_secrets
+from .runs.saved.compatibility import check_messages
+from .runs.saved.trust import RECORDERS, PolicyPartsOnly
 
 # A policy that will not train needs none of these, so the code that they name is never run.
 _FOR_TRAINING = ("learning_rate", "clip_range", "clip_range_vf", "action_noise")
@@ -66,7 +68,7 @@ class Rebuilt(NamedTuple):
 
     model: Any
     fitted: Fitted
-    sample: Sample
+    sample: RecentObservations
 
 
 def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
@@ -76,8 +78,8 @@ def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
         for key, value in card["algo"].items()
         if key not in _FOR_BUFFERS and not (key in _FOR_TRAINING and isinstance(value, dict))
     }
-    algorithm, fitted = Algorithm(section), Fitted(Shell(*map(load_space, card["spaces"])), layout_of(card))
-    shell = Shell(fitted.observation_space, fitted.action_space).vectorised()
+    algorithm, fitted = Algorithm(section), Fitted(SpacesOnlyEnv(*map(load_space, card["spaces"])), layout_of(card))
+    shell = SpacesOnlyEnv(fitted.observation_space, fitted.action_space).vectorised()
     # It will not train, so it needs no buffer worth the name.
     small = {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
     changes = small if issubclass(algorithm.cls, OffPolicyAlgorithm) else {}
@@ -91,7 +93,7 @@ def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
         shell.observation_space.seed(0)
         observations = allocate(shell.observation_space, 1)
         setter(observations)(0, shell.observation_space.sample())
-    return Rebuilt(model, fitted, Sample(observations))
+    return Rebuilt(model, fitted, RecentObservations(observations))
 
 
 class Policy:
@@ -99,7 +101,7 @@ class Policy:
 
     def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None) -> None:
         self.model, self._fitted = rebuilt.model, rebuilt.fitted
-        weights = Publisher(self.model, 1, is_built_in(self.model), rebuilt.sample, self._deploy).weights()
+        weights = WeightSource(self.model, 1, is_built_in(self.model), rebuilt.sample, self._deploy).weights()
         self._actor.load(weights)
         self._show = setter(self._actor.observations)
         typed = recipe and recipe.typed_class()

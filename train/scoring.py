@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ..workers.actors import Weights
-from ..workers.evaluation import Terms
+from ..workers.acting.actor import Weights
+from ..workers.acting.eval_episodes import MAX_TRIES, EvalEpisode
+from ..workers.acting.evaluator import EvalTerms
 from ..workers.pool import Pool
-from ..workers.scores import ScoreUnit
-from ..workers.trials import MAX_TRIES, Trial
+from ..workers.worlds.scores import ScoreUnit
 from .config.settings import Settings
 
 
 class Score:
     """An evaluation's episodes, in the unit that is the run's once they are counted."""
 
-    def __init__(self, trials: Sequence[Trial], unit: ScoreUnit) -> None:
+    def __init__(self, trials: Sequence[EvalEpisode], unit: ScoreUnit) -> None:
         outcomes = [trial.outcome for trial in trials if trial.outcome]
         for outcome in outcomes:
             unit.note(outcome)
@@ -87,4 +87,4 @@ def step_limit(settings: Settings) -> int:
 
 
 def score(pool: Pool, weights: Weights, settings: Settings, unit: ScoreUnit, borrows: bool, is_last: bool) -> Score:
-    return Score(pool.evaluate(weights, settings.eval.seeds(), Terms(step_limit(settings), borrows, is_last)), unit)
+    return Score(pool.evaluate(weights, settings.eval.seeds(), EvalTerms(step_limit(settings), borrows, is_last)), unit)

@@ -1,6 +1,5 @@
 """Observations in bulk: an array, or a dict or tuple of them, as the space has it."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -48,28 +47,3 @@ def by_key(batch: Batch) -> dict[str, Any]:
     if isinstance(batch, spaces.Dict):
         return batch.spaces
     return batch if isinstance(batch, dict) else {"": batch}
-
-
-def bad_observation(batch: Batch, whole: spaces.Space, leading: int) -> tuple[list[int], str] | None:
-    """Where on the `leading` axes the first observation is that no policy can take, and what is wrong with it."""
-    for key, space in by_key(whole).items():
-        values = by_key(batch)[key]
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            good = (values >= 0) & (values < (space.n if isinstance(space, spaces.Discrete) else space.nvec))
-        elif values.dtype.kind == "f":
-            good = np.isfinite(values)
-        else:
-            continue
-        if not good.all():
-            place = np.argwhere(~good)[0].tolist()
-            name = f"observation{[key] if key else ''}{place[leading:] or ''}"
-            return place[:leading], f"{name} is {values[tuple(place)]}, which a policy for {space} cannot take."
-    return None
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and every new batch then pays for its page faults."""
-    mmap_threshold, trim_threshold = -3, -1
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(mmap_threshold, 32 * 2**20)
-        mallopt(trim_threshold, 256 * 2**20)

@@ -8,19 +8,21 @@ import cloudpickle
 import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
-from .actors import ActorPlan, Probe, Weights
-from .batches import Batch, bad_observation, join
-from .calls import CallJournal, EnvCall
-from .evaluation import Terms
-from .hosts import Host, Learner, LocalHost, NoRoom, Placement, WorkerLost
-from .isolation import Move, Sight, Verdict, judge
-from .plan import Plan
-from .replica import Fault
-from .rollouts import Fragment, Request
-from .scheduler import Times
-from .session import is_private
-from .trials import Trial
-from .worker import News, Role
+from .acting.actor import ActorPlan, Probe, Weights
+from .acting.collector import Fragment, Request
+from .acting.eval_episodes import EvalEpisode
+from .acting.evaluator import EvalTerms
+from .acting.scheduler import TimeSpent
+from .acting.validation import bad_observation
+from .batches import Batch, join
+from .hosts.base import Host, NoRoom, Placement, PoolListener, WorkerLost
+from .hosts.local_host import LocalHost
+from .hosts.session import is_private
+from .worker import Role, WorkerStatus
+from .worlds.calls import CallJournal, EnvCall
+from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
+from .worlds.replica import Fault
+from .worlds.spec import ReplicaSpec
 
 # A worker that is silent for this much longer than one exchange may take is blocked.
 GRACE_S = 5
@@ -34,15 +36,15 @@ RESERVATION_S = 5
 class Pool:
     """Needs a Ray session, unless `placement.count` is 0."""
 
-    def __init__(self, plan: Plan, replicas: int, placement: Placement, learner: Learner) -> None:
-        self.replicas, self.layout = replicas, plan.layout
-        self._plan, self._placement, self._learner = plan, placement, learner
+    def __init__(self, spec: ReplicaSpec, replicas: int, placement: Placement, listener: PoolListener) -> None:
+        self.replicas, self.layout = replicas, spec.layout
+        self._spec, self._placement, self._listener = spec, placement, listener
         self._count = placement.count_for(replicas)
         shares = np.array_split(np.arange(replicas), max(self._count, 1))
         self.shards = [range(share[0], share[-1] + 1) for share in shares]
         # How often each worker has been replaced.
         self.generations = [0] * len(self.shards)
-        self._silence_s = plan.recipe.deadline_s() + GRACE_S
+        self._silence_s = spec.recipe.deadline_s() + GRACE_S
         # What a new worker must be told before it can take another's place.
         self._setup: dict[str, tuple[Any, ...]] = {"seed_globals": ()} if self._count else {}
         self._actor_plans: dict[Role, ActorPlan] = {}
@@ -62,25 +64,25 @@ class Pool:
     def begin(self) -> None:
         """Connect, and start the first episodes."""
         self.call("begin", setup=True)
-        self._plan = self._plan._replace(proven=True)
+        self._spec = self._spec._replace(proven=True)
         self._setup["begin"] = ()
 
     def addresses(self, whole: bool) -> list[str]:
         """For each replica, a text that is the same as another's if they are sent to the same place."""
-        recipe = self._plan.recipe
+        recipe = self._spec.recipe
         return [
             recipe.address(index, number if recipe.launch_per == "worker" else index, whole)
             for number, shard in enumerate(self.shards)
             for index in shard
         ]
 
-    def judge_worlds(self) -> Verdict:
+    def judge_worlds(self) -> WorldVerdict:
         """Whether the replicas have a world each. Call it before `begin`."""
         addresses = self.addresses(whole=False)
         counts = Counter(addresses)
         watched_index = next((index for index, address in enumerate(addresses) if counts[address] > 1), 0)
 
-        def turn(watched: Move | None, others: Move | None) -> Sight | None:
+        def turn(watched: Move | None, others: Move | None) -> MoveResult | None:
             sights = self.call("move", watched_index, watched, others, setup=True)
             return next((sight for sight in sights if sight is not None), None)
 
@@ -88,7 +90,7 @@ class Pool:
         self.call("rewind")
         return verdict
 
-    def judge_process(self) -> Verdict:
+    def judge_process(self) -> WorldVerdict:
         """Whether an env that is alone in its process could have a second one beside it. Call it before `begin`."""
         verdict = self.ask_one("judge_process")
         self.call("rewind")
@@ -117,10 +119,10 @@ class Pool:
             self._actor_plans[role] = plan
         return all(self.call("agrees", role, weights, probe))
 
-    def collect(self, request: Request) -> tuple[Fragment, Times]:
+    def collect(self, request: Request) -> tuple[Fragment, TimeSpent]:
         """A fragment of all replicas, and where the average worker's time went."""
         fragments, times = zip(*self.call("collect", request), strict=True)
-        return Fragment.merge(fragments), Times(*(sum(part) / len(part) for part in zip(*times, strict=True)))
+        return Fragment.merge(fragments), TimeSpent(*(sum(part) / len(part) for part in zip(*times, strict=True)))
 
     def confirm_pairing(self) -> None:
         """Raise `UnaskedFrame` unless every open connection's replies have answered their own requests."""
@@ -135,7 +137,7 @@ class Pool:
             everyone = dict.fromkeys(range(len(self.shards)), ())
             self._exchange("confirm_pairing", (), everyone, self._silence_s, lambda _, loss: loss)
 
-    def evaluate(self, weights: Weights, seeds: Sequence[int], terms: Terms) -> list[Trial]:
+    def evaluate(self, weights: Weights, seeds: Sequence[int], terms: EvalTerms) -> list[EvalEpisode]:
         """Which replica plays a seed does not depend on the number of workers."""
         own = {
             number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
@@ -182,7 +184,7 @@ class Pool:
         def recover(number: int, loss: WorkerLost) -> ConnectionFault | None:
             while True:
                 losses[number] += 1
-                self._learner.listen(News([Fault("worker", f"worker {number}", str(loss))]))
+                self._listener.listen(WorkerStatus([Fault("worker", f"worker {number}", str(loss))]))
                 if losses[number] >= MAX_LOSSES_IN_A_ROW:
                     raise GymwireError(f"Worker {number} was lost {losses[number]} times in a row: {loss}") from None
                 try:
@@ -214,12 +216,12 @@ class Pool:
             self._hosts[number].send(method, packed, arguments, silence_s)
         results: dict[int, Any] = {}
         while pending := [number for number in own if number not in results]:
-            self._learner.check()
+            self._listener.check()
             for number in pending:
                 try:
                     reply = self._hosts[number].poll()
                 except WorkerLost as loss:
-                    self._learner.check()
+                    self._listener.check()
                     if not recover:
                         raise
                     if fault := recover(number, loss):
@@ -235,18 +237,19 @@ class Pool:
 
     def _new_host(self, number: int, placement: Placement) -> Host:
         if not self._count:
-            return LocalHost(self.shards[0], self._learner)
-        from .direct import DirectHost, RayHost
+            return LocalHost(self.shards[0], self._listener)
+        from .hosts.ray_host import RayHost
+        from .hosts.socket_host import SocketHost
 
-        host = DirectHost if is_private() else RayHost
-        return host(number, self.shards[number], placement, self._learner, replaces=self.generations[number] > 0)
+        host = SocketHost if is_private() else RayHost
+        return host(number, self.shards[number], placement, self._listener, replaces=self.generations[number] > 0)
 
     def _set_up(self, numbers: Sequence[int]) -> Any:
         """Start new workers. Returns the spaces of their envs."""
         silence_s = max(SETUP_S, self._silence_s)
         starts = {
             number: (
-                self._plan._replace(entropy=(*self._plan.entropy, self.generations[number])),
+                self._spec._replace(entropy=(*self._spec.entropy, self.generations[number])),
                 [self._journals[index] for index in self.shards[number]],
             )
             for number in numbers
@@ -271,4 +274,4 @@ class Pool:
                 if placement is modest:
                     raise
         self._set_up([number])
-        self._learner.listen(News(moved={number: self.places[number]}))
+        self._listener.listen(WorkerStatus(moved={number: self.places[number]}))

@@ -17,12 +17,12 @@ from ..envs.env import explain
 from ..envs.errors import ConnectionFault, GymwireError
 from ..envs.recipe import recipe_for
 from .batches import join
-from .calls import EnvCall
-from .hosts import Learner, Placement
-from .plan import Plan
+from .hosts.base import Placement, PoolListener
+from .hosts.session import ray_session
 from .pool import Pool
-from .scores import Outcome, ScoreUnit, add_episode
-from .session import ray_session
+from .worlds.calls import EnvCall
+from .worlds.scores import Outcome, ScoreUnit, add_episode
+from .worlds.spec import ReplicaSpec
 
 # How often RayVecEnv waits to see that no connection has sent a frame too many.
 CONFIRM_EVERY_S = 30
@@ -147,8 +147,8 @@ class RayVecEnv(PoolVecEnv):
         with contextlib.ExitStack() as stack:
             if where.count != 0:
                 stack.enter_context(ray_session(address))
-            plan = Plan(recipe, (secrets.randbits(32) if seed is None else seed,), layout=None)
-            super().__init__(stack.enter_context(contextlib.closing(Pool(plan, replicas, where, Learner()))), unit)
+            spec = ReplicaSpec(recipe, (secrets.randbits(32) if seed is None else seed,), layout=None)
+            super().__init__(stack.enter_context(contextlib.closing(Pool(spec, replicas, where, PoolListener()))), unit)
             self._stack = stack.pop_all()
         if seed is not None:
             self.seed(seed)

@@ -11,26 +11,26 @@ import numpy as np
 from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault
-from .actors import Actor, ActorPlan, Probe, Weights
+from .acting.actor import Actor, ActorPlan, Probe, Weights
+from .acting.collector import Collector, Fragment, Request
+from .acting.eval_episodes import EvalEpisode, Player
+from .acting.evaluator import EvalTerms, Evaluator
+from .acting.scheduler import Scheduler, TimeSpent
 from .batches import Batch, allocate, setter
-from .calls import CallJournal, EnvCall
-from .evaluation import Evaluator, Terms
-from .isolation import Move, Sight, Verdict, judge
-from .plan import Plan
-from .process_settings import ProcessSettings
-from .replica import Fault, Replica
-from .rollouts import Collector, Fragment, Request
-from .scheduler import Scheduler, Times
-from .scores import Outcome
-from .simulators import Simulator
-from .stack import noting_connects
-from .trials import Player, Trial
+from .worlds.calls import CallJournal, EnvCall
+from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
+from .worlds.process_settings import ProcessSettings
+from .worlds.replica import Fault, Replica
+from .worlds.scores import Outcome
+from .worlds.simulators import Simulator
+from .worlds.spec import ReplicaSpec
+from .worlds.stack import noting_connects
 
 # Each has an actor of its own.
 Role = Literal["training", "evaluation"]
 
 
-class News(NamedTuple):
+class WorkerStatus(NamedTuple):
     """What has happened since the learner last heard."""
 
     faults: Sequence[Fault] = ()
@@ -69,12 +69,12 @@ class Worker:
         self._is_connected: bool | None = None
         self._process_settings = ProcessSettings()
 
-    def start(self, plan: Plan, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
+    def start(self, spec: ReplicaSpec, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
         """Launch the simulators and build the envs. Typed envs do not connect yet, unless they have calls to repeat."""
-        self._plan, recipe = plan, plan.recipe
+        self._spec, recipe = spec, spec.recipe
         self._scheduler = Scheduler(bool(recipe.typed_class() or recipe.is_threaded()), self.indices.start, self._check)
         shared = self._launch(self.number, f"worker-{self.number}") if recipe.launch_per == "worker" else None
-        self.replicas = [self._replica(plan, index, shared, f"replica-{index}") for index in self.indices]
+        self.replicas = [self._replica(spec, index, shared, f"replica-{index}") for index in self.indices]
         for replica, journal in zip(self.replicas, journals, strict=False):
             replica.journal = journal
         self._collector = Collector(self.replicas)
@@ -84,7 +84,7 @@ class Worker:
 
     def seed_globals(self) -> None:
         """For envs that draw from the process's own generators."""
-        seed = int(np.random.SeedSequence([*self._plan.entropy, self.number]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([*self._spec.entropy, self.number]).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
 
@@ -106,7 +106,7 @@ class Worker:
     def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
         return self._actors[role].agrees(weights, probe)
 
-    def collect(self, request: Request) -> tuple[Fragment, Times]:
+    def collect(self, request: Request) -> tuple[Fragment, TimeSpent]:
         actor = self._actors["training"]
         times = self._scheduler.run(self._collector.start(actor, request), actor.act)
         fragment = self._collector.finish()
@@ -116,7 +116,7 @@ class Worker:
     def confirm_pairing(self) -> None:
         self._map(Replica.confirm_pairing, self.replicas)
 
-    def evaluate(self, weights: Weights, terms: Terms, seeds: Mapping[int, Sequence[int]]) -> list[Trial]:
+    def evaluate(self, weights: Weights, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
         """`seeds` by row."""
         self._actors["evaluation"].load(weights)
         with self._process_settings.undone():
@@ -131,34 +131,34 @@ class Worker:
         replica, actor = self.replicas[0], self._actors["evaluation"]
         if "rgb_array" not in replica.env.metadata.get("render_modes", ()):
             return None
-        from .video import Camera
+        from .acting.video import VideoRecorder
 
         actor.load(weights)
-        camera = Camera()
+        camera = VideoRecorder()
         replica.close()
-        replica.plan = replica.plan._replace(render_mode="rgb_array")
+        replica.spec = replica.spec._replace(render_mode="rgb_array")
         player = Player(replica, actor, 0, max_steps, not self._scheduler.overlapped, camera.watch)
         self._scheduler.run({0: player.play([seed], [])}, actor.act)
         return camera.film()
 
-    def move(self, watched_index: int, watched: Move | None, others: Move | None) -> Sight | None:
+    def move(self, watched_index: int, watched: Move | None, others: Move | None) -> MoveResult | None:
         """This worker's part in a turn of the test for a shared world."""
         moves = {row: watched if index == watched_index else others for row, index in enumerate(self.indices)}
         sights = self._make_moves(self.replicas, {row: move for row, move in moves.items() if move})
         return sights.get(watched_index - self.indices.start)
 
-    def judge_process(self) -> Verdict:
+    def judge_process(self) -> WorldVerdict:
         """Whether a second env in this process has a world of its own, for a worker that has only one."""
         with self._guest_of(self.replicas[0]) as guest:
             pair = self.replicas[0], guest
 
-            def turn(*moves: Move | None) -> Sight | None:
+            def turn(*moves: Move | None) -> MoveResult | None:
                 return self._make_moves(pair, {row: move for row, move in enumerate(moves) if move}).get(0)
 
             try:
                 guest.ready()
             except Exception:
-                return Verdict.SHARED
+                return WorldVerdict.SHARED
             return judge(turn, lambda: False)
 
     def rewind(self) -> None:
@@ -232,7 +232,7 @@ class Worker:
         with self._process_settings.noting(replicas[0].ready().classes() if call.may_change_env() else ()):
             return [replica.call(call) for replica in replicas]
 
-    def news(self) -> News:
+    def status(self) -> WorkerStatus:
         for simulator in list(self._simulators):
             self._keep_output(simulator)
         output, self._output = self._output, {}
@@ -240,7 +240,7 @@ class Worker:
         self._has_reward = self._has_reward or any(
             getattr(replica.env.unwrapped, "has_reward", True) for replica in self.replicas if hasattr(replica, "env")
         )
-        return News(faults, output, self._scheduler.beats, self._has_reward)
+        return WorkerStatus(faults, output, self._scheduler.beats, self._has_reward)
 
     def close(self) -> None:
         try:
@@ -255,15 +255,15 @@ class Worker:
                 lambda row: method(self.replicas[row]), [each.index - self.indices.start for each in replicas]
             )
 
-    def _make_moves(self, replicas: Sequence[Replica], moves: Mapping[int, Move]) -> dict[int, Sight | None]:
+    def _make_moves(self, replicas: Sequence[Replica], moves: Mapping[int, Move]) -> dict[int, MoveResult | None]:
         make = Move.make if self._scheduler.overlapped else Move.make_alone
         return dict(zip(moves, self._scheduler.map(lambda row: make(moves[row], replicas[row]), moves), strict=True))
 
     @contextlib.contextmanager
     def _guest_of(self, replica: Replica) -> Iterator[Replica]:
-        shared = replica.simulator if self._plan.recipe.launch_per == "worker" else None
+        shared = replica.simulator if self._spec.recipe.launch_per == "worker" else None
         guest = self._replica(
-            self._plan.for_evaluation()._replace(proven=True), replica.index, shared, f"evaluation-{replica.index}"
+            self._spec.for_evaluation()._replace(proven=True), replica.index, shared, f"evaluation-{replica.index}"
         )
         try:
             yield guest
@@ -272,17 +272,17 @@ class Worker:
             if guest.simulator and not shared:
                 self._stop_simulators([guest.simulator])
 
-    def _replica(self, plan: Plan, index: int, shared: Simulator | None, name: str) -> Replica:
-        return Replica(plan, index, shared or self._launch(index, name), self._report)
+    def _replica(self, spec: ReplicaSpec, index: int, shared: Simulator | None, name: str) -> Replica:
+        return Replica(spec, index, shared or self._launch(index, name), self._report)
 
     def _report(self, fault: Fault) -> None:
         self._faults.append(fault)
         self._scheduler.beats += 1
 
     def _launch(self, index: int, name: str) -> Simulator | None:
-        if not self._plan.recipe.launch:
+        if not self._spec.recipe.launch:
             return None
-        self._simulators.append(Simulator(self._plan.recipe.launch, index, name))
+        self._simulators.append(Simulator(self._spec.recipe.launch, index, name))
         return self._simulators[-1]
 
     def _keep_output(self, simulator: Simulator) -> None:

@@ -40,7 +40,7 @@ _RANGES = {
 }
 
 
-class Shell(gymnasium.Env):
+class SpacesOnlyEnv(gymnasium.Env):
     """Only the spaces of an env, for building a model that will not step it."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -84,7 +84,7 @@ class Algorithm:
                 arguments.setdefault("gradient_steps", default.default * env.num_envs)
         return arguments
 
-    def check_fit(self, shell: Shell) -> None:
+    def check_fit(self, shell: SpacesOnlyEnv) -> None:
         if not _accepts(self.cls, shell):
             others = ", ".join(f"algo={name.lower()}" for name, cls in BUILT_IN.items() if _accepts(cls, shell))
             raise GymwireError(f"{self.name} cannot output actions in {shell.action_space}. These can: {others}.")
@@ -125,7 +125,7 @@ def _fits_cnn(observed: spaces.Space) -> bool:
     return is_image_space(observed) and is_image(observed.shape or (), observed.dtype)
 
 
-def _accepts(cls: Any, shell: Shell) -> bool:
+def _accepts(cls: Any, shell: SpacesOnlyEnv) -> bool:
     try:
         cls(object, shell.vectorised(), _init_setup_model=False)
     except AssertionError as error:

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...envs.errors import GymwireError, suggest
-from ..usage import options
+from .groups import options
 from .overrides import apply, parse, value_of
 from .settings import DEFAULT_ALGORITHM
 

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from ...envs.adapters.fitting import Layout, fit
 from ...envs.children import split_command
 from ...envs.errors import GymwireError
 from ...envs.imports import NotFound, instantiate
-from ...envs.spaces.fitting import Layout, fit
 from ...envs.spaces.schema import schema_of
-from ...workers.scheduler import describe_bug
-from ...workers.session import inside_ray_job
-from ..display import say
+from ...workers.hosts.session import inside_ray_job
+from ...workers.tracebacks import describe_bug
+from ..cli.display import say
 from .settings import EnvSettings, Settings
 
 if TYPE_CHECKING:
@@ -27,11 +27,11 @@ def preflight(settings: Settings, here: bool = True) -> "Algorithm":
     check_workers(settings, on_this_machine)
     found = check_env(settings.env, on_this_machine, settings.layout())
 
-    from .algorithm import Algorithm, Shell
+    from .algorithm import Algorithm, SpacesOnlyEnv
 
     algorithm = Algorithm(settings.algo)
     if found:
-        algorithm.check_fit(Shell(*found))
+        algorithm.check_fit(SpacesOnlyEnv(*found))
     if here:
         check_device(settings.device)
     return algorithm

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticUndefined
 
+from ...envs.adapters.fitting import Layout
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.recipe import ENDPOINT_KEYS, EnvRecipe
-from ...envs.spaces.fitting import Layout
-from ...workers.hosts import Placement
+from ...workers.hosts.base import Placement
 
 DEFAULT_ALGORITHM = "stable_baselines3.PPO"
 _CONNECTION_KEYS = [f"env.connection.{key}" for key in ENDPOINT_KEYS]

@@ -13,9 +13,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from threadpoolctl import threadpool_limits
 
 from ...envs.errors import GymwireError
-from ...workers.batches import by_key, keep_freed_memory
+from ...workers.allocator import keep_freed_memory
+from ...workers.batches import by_key
 from ...workers.graphs.large import HAS_AVX512
-from ...workers.network_state import note_as_built
+from ...workers.policies.network_state import note_as_built
 from ..config.algorithm import Algorithm
 from .policy_gradient import A2CLearner, PPOLearner
 from .q_learning import DDPGLearner, DQNLearner, SACLearner, TD3Learner

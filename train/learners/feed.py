@@ -12,12 +12,12 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from ...workers.acting.collector import Completion, Episode, Fragment, Request
 from ...workers.batches import Batch, by_key, each, join, take
-from ...workers.lens import moments_of, observation_statistics
+from ...workers.policies.preprocessing import moments_of, observation_statistics
+from ...workers.policies.weight_source import RecentObservations, WeightSource
 from ...workers.pool import Pool
-from ...workers.publisher import Publisher, Sample
-from ...workers.rollouts import Completion, Episode, Fragment, Request
-from ...workers.scores import ScoreUnit, add_episode
+from ...workers.worlds.scores import ScoreUnit, add_episode
 from .tracing import Traced
 
 
@@ -62,8 +62,8 @@ class Feed:
 
     model: BaseAlgorithm
     pool: Pool
-    publisher: Publisher
-    sample: Sample
+    publisher: WeightSource
+    sample: RecentObservations
     unit: ScoreUnit
     log_episode: Callable[[int, Episode], None]
     has_callbacks: bool

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ...workers.session import inside_ray_job
+from ...workers.hosts.session import inside_ray_job
 
 MAX_THREADS = 8
 WINDOW_S = 0.5

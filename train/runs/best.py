@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ...envs.errors import GymwireError
-from ...workers.scores import ScoreUnit
-from ..display import say
+from ...workers.worlds.scores import ScoreUnit
+from ..cli.display import say
 from ..scoring import Score
-from . import archives
+from .saved import archives
 
 # Evaluates a stored policy on the run's terms. Gives None for one that does not load.
 ScoreAgain = Callable[[Path], Score | None]

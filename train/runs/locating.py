@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...envs.errors import GymwireError, suggest
 from .folder import MODEL, RunFolder, durable
-from .storage import Mirror, is_url
+from .storage.mirror import Mirror, is_url
 
 _FOLDERS = {"last": "policy", "best": "best"}
 

@@ -1,0 +1,85 @@
+"""A person as the agent, typing actions."""
+
+import contextlib
+import json
+import shlex
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from .adapters.adapter import ConnectedEnv
+from .env import Env, explain
+from .errors import ConnectionFault, GymwireError, suggest
+from .messages import Action
+from .scrubbing import printable
+
+
+def play(env: Env, seed: int | None = None) -> None:
+    """Drive an Env by hand until the input ends. Each line is an action, as `[tag] field=value ...`."""
+    with ConnectedEnv(env) as session:
+        session.reset(seed=seed)
+        drive(session)
+
+
+@np.printoptions(threshold=100, edgeitems=1)
+def drive(session: ConnectedEnv) -> None:
+    """The same, for an env whose episode has begun."""
+    print(session.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
+    print(printable(repr(session.observe)))
+    try:
+        while True:
+            try:
+                action = _typed_action(input("action> "), session.env.actions())
+            except GymwireError as error:
+                print(printable(str(error)))
+                continue
+            _, reward, terminated, truncated, _ = session.step(action)
+            print(printable(f"{session.observe!r}  reward={reward:g}"))
+            if terminated or truncated:
+                session.reset()
+                ending = "ended" if terminated else "ran out of time"
+                print(printable(f"The episode {ending}. A new one: {session.observe!r}"))
+    except (EOFError, ConnectionFault) as error:
+        if not isinstance(error.__cause__ or error, EOFError):
+            raise
+        print()
+
+
+def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:
+    """Read `[tag] field=value ...`. The tag of an only action, and the name of an only field, may be left out."""
+    tag, _, rest = line.strip().partition(" ")
+    if tag not in actions:
+        if len(actions) > 1:
+            raise GymwireError(f"Start with an action's tag. {suggest(tag, actions)}")
+        tag, rest = next(iter(actions)), line.strip()
+    action_class = actions[tag]
+    names = list(action_class.model_fields)
+    try:
+        if len(names) == 1 and not _names_a_field(rest, names[0], action_class.model_fields[names[0]]):
+            texts = {names[0]: rest}
+        else:
+            texts = {name: text for name, _, text in (word.partition("=") for word in shlex.split(rest))}
+        for name in texts.keys() - names:
+            raise GymwireError(f"{action_class.__name__} has no field {name}. {suggest(name, names)}")
+        fields = {name: _value(text, action_class.model_fields[name]) for name, text in texts.items()}
+        return action_class.model_validate(fields, by_name=True)
+    except ValidationError as error:
+        raise GymwireError(explain(error)) from None
+    except ValueError as error:
+        raise GymwireError(f"Cannot read that line: {error}.") from None
+
+
+def _names_a_field(text: str, name: str, field: FieldInfo) -> bool:
+    """Text may hold an equals sign of its own, and a number cannot."""
+    word, sign, _ = text.partition("=")
+    return bool(sign) and (word == name or field.annotation in (int, float, bool))
+
+
+def _value(text: str, field: FieldInfo) -> Any:
+    """JSON where the text is JSON and the field is not a string."""
+    if field.annotation is not str:
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    return text

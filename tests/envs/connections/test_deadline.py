@@ -1,0 +1,44 @@
+import asyncio
+import time
+
+import pytest
+
+from gymwire.envs.connections.deadline import RecurringDeadline
+
+
+def test_each_exchange_gets_the_whole_time_however_many_came_before():
+    async def exchanges():
+        deadline = RecurringDeadline(0.3)
+        for _ in range(8):
+            with deadline:
+                await asyncio.sleep(0.05)
+        started = time.monotonic()
+        with pytest.raises(TimeoutError), deadline:
+            await asyncio.sleep(60)
+        return time.monotonic() - started
+
+    assert 0.29 < asyncio.run(exchanges()) < 30
+
+
+def test_it_ends_nothing_between_exchanges_and_works_again_after_a_pause_or_a_timeout():
+    async def exchanges():
+        deadline = RecurringDeadline(0.02)
+        with deadline:
+            pass
+        await asyncio.sleep(0.06)
+        for _ in range(2):
+            with pytest.raises(TimeoutError), deadline:
+                await asyncio.sleep(60)
+        return asyncio.current_task().cancelling()
+
+    assert asyncio.run(exchanges()) == 0
+
+
+def test_somebody_elses_cancellation_stays_a_cancellation():
+    async def exchange():
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        with RecurringDeadline(60):
+            await asyncio.sleep(60)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(exchange())

@@ -1,0 +1,5 @@
+"""How a submitted job starts the command."""
+
+from . import main
+
+main()

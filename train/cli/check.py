@@ -1,0 +1,196 @@
+"""`gymwire check`: try an env and a config without training, and list every problem."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...envs.adapters.adapter import ConnectedEnv
+from ...envs.errors import ConnectionFault, GymwireError, brief
+from ...envs.spaces.schema import schema_of
+from ...workers.batches import allocate, by_key, setter, take
+from ...workers.hosts.base import Placement, PoolListener
+from ...workers.pool import Pool
+from ...workers.tracebacks import describe_bug
+from ...workers.worker import Worker
+from ...workers.worlds.isolation import WorldVerdict
+from ...workers.worlds.replica import Replica
+from ...workers.worlds.spec import ReplicaSpec
+from ..cluster.worlds import SHARED_PROCESS, SHARED_WORLD
+from ..config.preflight import build_callbacks, check_device, check_workers, check_wrappers, users_code
+from ..config.settings import Settings
+from .arguments import read_job
+from .display import say
+
+EPISODES = 3
+# An episode is left after this many steps or seconds.
+MAX_STEPS, MAX_S = 2000, 5
+# A second connection may take this long for a reply, or three times as long as the first one's slowest.
+LEAST_TIMEOUT_S = 5
+UNFINISHED = "left unfinished"
+ENDLESS = (
+    f"An episode did not end within {MAX_STEPS:,} steps or {MAX_S} s. Set env.max_episode_steps to give it a limit."
+)
+
+
+class Checker:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        # By their first words, so that one cause is not listed once for each episode.
+        self.problems: dict[str, str] = {}
+        self._replies: list[float] = []
+        self._rewarded, self._slowest_reset_s = False, 0.0
+        self._spaces: Any = None
+
+    def note(self, problem: str) -> None:
+        self.problems.setdefault(problem.partition("(got")[0][:80], problem)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except (GymwireError, ConnectionFault) as error:
+            self.note(str(error).removeprefix("Replica 0: "))
+        except Exception as error:
+            self.note(f"The env failed with {describe_bug(error)}")
+
+    def run(self) -> None:
+        settings = self.settings
+        with self.attempt():
+            check_workers(settings, not settings.ray.address)
+        with self.attempt():
+            self._check_env()
+        with self.attempt():
+            check_device(settings.device)
+        with self.attempt():
+            build_callbacks(settings)
+        with self.attempt():
+            self._check_algorithm()
+
+    def _check_algorithm(self) -> None:
+        from ..config.algorithm import Algorithm, SpacesOnlyEnv
+
+        algorithm = Algorithm(self.settings.algo)
+        if self._spaces:
+            algorithm.check_fit(SpacesOnlyEnv(*self._spaces))
+            say(f"{algorithm.name} fits these spaces.")
+
+    def _check_env(self) -> None:
+        with users_code("env.id"):
+            typed = self.settings.env.typed_class()
+            schema = schema_of(typed) if typed else None
+        undeclared = schema.problems if schema else []
+        if schema:
+            say(schema.describe() + "\n")
+        for problem in undeclared:
+            self.note(problem)
+        with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
+            recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
+            spaces = worker.start(
+                ReplicaSpec(recipe, (self.settings.seed,), None if undeclared else self.settings.layout())
+            )
+            say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
+            self._spaces = None if undeclared else spaces
+            with self.attempt():
+                check_wrappers(worker.learning_wrapper())
+            with self.attempt():
+                self._play(worker.replicas[0])
+            for fault in worker.status().faults:
+                if not any(fault.message in problem for problem in self.problems.values()):
+                    self.note(f"A fault ({fault.kind}): {fault.message}")
+        if recipe.replicas > 1 and not self.problems:
+            self._check_worlds()
+
+    def _check_worlds(self) -> None:
+        if self.settings.env.has_own_simulators():
+            say("A world for each connection: yes, since each has its own simulator")
+            return
+        env, slowest_s = self.settings.env, max([self._slowest_reset_s, *self._replies])
+        timeout_s = min(max(LEAST_TIMEOUT_S, 3 * slowest_s), env.deadline_s())
+        spec = ReplicaSpec(
+            env.model_copy(update={"timeout_s": timeout_s}), (self.settings.seed,), self.settings.layout()
+        )
+        with contextlib.closing(Pool(spec, 2, Placement(count=0), PoolListener())) as pool:
+            verdict = pool.judge_worlds()
+            say(f"A world for each {'connection' if pool.is_connected() else 'env'}: {verdict.value}")
+            if verdict is WorldVerdict.SHARED:
+                self.note(SHARED_WORLD if pool.is_connected() else SHARED_PROCESS)
+            elif verdict is WorldVerdict.DISTURBED:
+                self.note(
+                    "A second connection changed the first one's episode, so they share a world or a random generator. "
+                    "Give each its own, or set env.replicas=1."
+                )
+
+    def _play(self, replica: Replica) -> None:
+        replica.env.action_space.seed(self.settings.seed)
+        endings = set()
+        if self.settings.env.typed_class():
+            say(f"Waiting for the first frame. A reply may take {self.settings.env.deadline_s():g} s (env.timeout_s).")
+        for number in range(EPISODES):
+            asked = time.perf_counter()
+            replica.begin()
+            self._slowest_reset_s = max(self._slowest_reset_s, time.perf_counter() - asked)
+            with self.attempt():
+                endings.add(ending := self._play_episode(replica))
+                outcome = replica.tally.take() or replica.tally.so_far()
+                wrapped = f" ({outcome.wrapped_reward:,.4g} through the wrappers)" * outcome.differs()
+                say(
+                    f"Episode {number + 1}: reward {outcome.reward:,.4g}{wrapped} in {outcome.length:,} steps, {ending}"
+                )
+        if UNFINISHED in endings and not endings & {"terminated", "truncated"} and not self.settings.env.time_limit():
+            self.note(ENDLESS)
+        if self._replies:
+            median, slow, slowest = np.percentile(self._replies, [50, 99, 100]) * 1000
+            times = f"median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
+            say(f"Reply times over {len(self._replies):,} steps: {times}")
+        env = replica.env.unwrapped
+        if isinstance(env, ConnectedEnv):
+            if not any("nobody asked" in problem for problem in self.problems.values()):
+                env.confirm_pairing()
+                say("Unasked frames: none")
+            if self._replies and not (env.has_reward or self._rewarded):
+                self.note('No frame had a "reward". Send one, or define reward(self, observe, action) on the Env.')
+
+    def _play_episode(self, replica: Replica) -> str:
+        started = time.monotonic()
+        while replica.length < MAX_STEPS and time.monotonic() - started < MAX_S:
+            self._check_observation(replica)
+            action, asked = replica.env.action_space.sample(), time.perf_counter()
+            try:
+                reward, terminated, truncated, _ = replica.step(action)
+            except ConnectionFault:
+                return "cut by a fault"
+            self._replies.append(time.perf_counter() - asked)
+            self._rewarded = self._rewarded or bool(reward)
+            if not np.isfinite(reward):
+                self.note(f"A reward is {reward}.")
+            if terminated or truncated:
+                self._check_observation(replica)
+                return "terminated" if terminated else "truncated"
+        if replica.length >= MAX_STEPS and not self.settings.env.time_limit():
+            self.note(ENDLESS)
+        return UNFINISHED
+
+    def _check_observation(self, replica: Replica) -> None:
+        space = replica.env.observation_space
+        # In the space's own dtype, as a policy gets it.
+        row = allocate(space, 1)
+        setter(row)(0, replica.observation)
+        if not all(np.isfinite(part).all() for part in by_key(row).values()):
+            self.note("An observation holds NaN or infinity.")
+        elif take(row, 0) not in space:
+            self.note(f"An observation lies outside the observation space (got {brief(replica.observation)}).")
+
+
+def main(words: list[str]) -> int:
+    problems: list[str] = []
+    for config in read_job(words).configs():
+        checker = Checker(config.settings)
+        checker.run()
+        problems += checker.problems.values()
+    count = f"{len(problems)} problem{'s' * (len(problems) > 1)}:" if problems else "No problems found."
+    say("\n".join(["", count, *(f"- {problem}" for problem in problems)]))
+    return 1 if problems else 0

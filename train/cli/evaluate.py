@@ -1,0 +1,120 @@
+"""`gymwire evaluate`."""
+
+import contextlib
+from pathlib import Path
+
+from pydantic import Field
+
+from ...envs.errors import GymwireError
+from ...envs.redaction import REDACTED, redact
+from ...workers.acting.actor import Weights
+from ...workers.pool import Pool
+from ...workers.worlds.scores import ScoreUnit
+from ..cluster.connect import open_pool
+from ..cluster.worlds import evaluation_borrows
+from ..config.job_config import JobConfig, leaves
+from ..config.overrides import parse, take
+from ..config.preflight import check_env, check_workers, check_wrappers, users_code
+from ..config.settings import Section, Settings, validate
+from ..runs.folder import durable, replacing, write_json
+from ..runs.locating import name_of, policy_file
+from ..runs.logs.fault_log import FaultLog
+from ..runs.project import enter_project
+from ..runs.saved.card import layout_of, with_secrets
+from ..runs.saved.compatibility import check_messages, check_spaces
+from ..scoring import score, step_limit
+from ..signals import StopSignals
+from .display import say, show_table
+
+# Replicas overlap without Ray, and the cluster that trained the policy may be gone.
+_HERE = ("workers.count=0", "ray.address=null", "storage=null", "~workers.resources", "~workers.labels")
+
+
+class Options(Section):
+    run: str = Field(description="the run folder or its URL")
+    policy: str = "last"
+    output: str | None = None
+    video: bool = True
+
+
+def main(words: list[str]) -> int:
+    overrides = [parse(word) for word in words]
+    options = validate(Options, take(overrides, *Options.model_fields))
+    output = durable(options.output).absolute() if options.output else None
+    if output and (output / "run.json").exists():
+        raise GymwireError(
+            f"output={options.output} is a run folder, whose summary.json is never overwritten. Choose another."
+        )
+
+    with contextlib.ExitStack() as stack:
+        folder, file = policy_file(options.run, options.policy, stack)
+        about = folder.about()
+        config = JobConfig.from_stored(
+            folder.config.read_text("utf-8"),
+            [*map(parse, _HERE), *overrides],
+            tuple(Options.model_fields),
+            unused=("algo", "callbacks"),
+        )
+        for key in config.changed:
+            if not key.startswith(("env.", "eval.", "workers.", "ray.", "storage")):
+                advice = (
+                    "Episodes start from eval.seed." if key == "seed" else "Use keys under env, eval, workers or ray."
+                )
+                raise GymwireError(f"{key} cannot be changed for an evaluation. {advice}")
+        config = _for_evaluating(config, any(each.key_or_group == "env.replicas" for each in overrides))
+        settings = config.settings
+        with users_code("env.id"):
+            enter_project(settings.env, about["project"], stack)
+        check_workers(settings, not settings.ray.address)
+
+        from ...workers.policies.weight_source import evaluation_weights
+        from ..learners.build import is_built_in
+        from ..policy import rebuild
+        from ..runs.saved import archives
+
+        card = with_secrets(archives.read(file), {})
+        lacking = {key for key, value in leaves(card["algo"], "algo") if REDACTED in str(value)}
+        card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
+        check_messages(card, settings.env)
+        check_env(settings.env.for_evaluation(), not settings.ray.address)
+        model, _, sample = rebuild(file, card)
+        faults = FaultLog()
+        pool, config = open_pool(config, layout_of(card), faults, StopSignals(), stack, evaluates=True)
+        check_spaces(card, pool)
+        check_wrappers(pool.learning_wrapper(), is_stored=True)
+        weights = evaluation_weights(model, is_built_in(model), sample, pool)
+        unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)
+        result = score(pool, weights, settings, unit, borrows, is_last=True)
+
+        row = (redact(options.run), name_of(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
+        show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
+        for caveat in result.caveats():
+            say(caveat)
+        if output:
+            write_json(output / "summary.json", {"steps": card["steps"], **result.summary(), "faults": faults.by_kind})
+            say(f"Summary: {output / 'summary.json'}")
+        if options.video and not settings.env.typed_class():
+            place = output or (Path() if "://" in options.run else folder.path)
+            _film(pool, weights, settings, place / f"video-{card['steps']}.mp4")
+        return 0 if result.mean is not None else 1
+
+
+def _for_evaluating(config: JobConfig, names_replicas: bool) -> JobConfig:
+    """The outside may be another one now, so the run's number of replicas is only a default."""
+    settings = config.settings
+    episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
+    replicas = max(min(settings.env.replicas, episodes), settings.workers.count or 0)
+    changed = config.with_values({"eval.episodes": episodes, "env.replicas": replicas})
+    changed.names_replicas = names_replicas
+    return changed
+
+
+def _film(pool: Pool, weights: Weights, settings: Settings, path: Path) -> None:
+    try:
+        film = pool.call("film", weights, step_limit(settings), own={0: (settings.eval.seed,)}, setup=True)[0]
+        if film:
+            with replacing(path) as file:
+                file.write(film)
+            say(f"Video: {path}")
+    except (GymwireError, OSError) as error:
+        say(f"No video: {str(error).splitlines()[0]}", error=True)

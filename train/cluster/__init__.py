@@ -1,0 +1,1 @@
+"""Getting a job its workers, on this machine or on a cluster."""

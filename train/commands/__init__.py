@@ -1,1 +1,0 @@
-"""One module per command, each with a `main(arguments)` that returns the exit status."""

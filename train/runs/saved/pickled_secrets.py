@@ -1,0 +1,60 @@
+"""Keeping secrets out of what SB3 pickles, which includes whatever objects the `algo` settings were built into."""
+
+import copy
+import io
+from typing import IO, Any
+
+import cloudpickle
+import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from ....envs.redaction import REDACTED, is_secret_name
+from ....envs.scrubbing import SECRETS, holds_secret, scrub
+
+
+def save_without_secrets(model: BaseAlgorithm, file: IO[bytes]) -> None:
+    """`model.save`, with `REDACTED` for each known secret. The model itself keeps its secrets."""
+    stand_in: Any = copy.copy(model)
+    left_out = ["get_parameters"]
+    if SECRETS:
+        state_dicts, variables = model._get_torch_save_params()
+        not_pickled = {*model._excluded_save_params(), *(name.partition(".")[0] for name in state_dicts + variables)}
+        for name in vars(model).keys() - not_pickled:
+            attribute = _without_secrets({name: vars(model)[name]})
+            vars(stand_in).update(attribute)
+            # A closure cannot be copied. SB3 loads a file that lacks an attribute with that attribute's default.
+            if _SecretFinder(attribute).found:
+                left_out.append(name)
+        # An optimiser's state includes its arguments.
+        stand_in.get_parameters = lambda: _without_secrets(model.get_parameters())
+    stand_in.save(file, exclude=left_out)
+
+
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    found = _SecretFinder(values).found
+    # deepcopy takes what its memo holds for an object as that object's copy.
+    return copy.deepcopy(values, {id(secret): shown for secret, shown in found}) if found else values
+
+
+class _SecretFinder(cloudpickle.Pickler):
+    """Visits all that a pickle of the value would hold. `found` has each secret object, and what to store for it."""
+
+    def __init__(self, value: Any) -> None:
+        # Later protocols would present the names of classes as strings too.
+        super().__init__(io.BytesIO(), protocol=3)
+        self.found: list[tuple[Any, str]] = []
+        self._names = {REDACTED}
+        self.dump(value)
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if isinstance(obj, dict):
+            for name, item in obj.items():
+                if isinstance(name, str) and name.isidentifier():
+                    self._names.add(name)
+                # Too short to be searched for, or a number. Python shares one object among all equal small integers.
+                is_plain = isinstance(item, str | float) or (isinstance(item, int) and item > 256)
+                if is_plain and str(item) in SECRETS and is_secret_name(str(name)):
+                    self.found.append((item, REDACTED))
+        elif isinstance(obj, str) and obj not in self._names and holds_secret(obj):
+            self.found.append((obj, scrub(obj)))
+        return "skipped" if isinstance(obj, torch.Tensor) else None

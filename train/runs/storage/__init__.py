@@ -1,0 +1,1 @@
+"""A run's copy at a storage URL."""

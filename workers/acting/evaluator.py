@@ -1,0 +1,105 @@
+"""Evaluating on a worker. Each episode runs in an env as the config builds it, which training has not changed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..worlds.isolation import fingerprint
+from ..worlds.replica import Replica
+from .actor import Actor
+from .eval_episodes import EvalEpisode, Player
+from .scheduler import Scheduler
+
+# One more connection may take this long for its first frame, or three times as long as the training one took.
+LEAST_ADMISSION_S = 5
+
+
+class EvalTerms(NamedTuple):
+    max_steps: int
+    # Whether to use the training connections. Otherwise each gets one more beside it, if the outside takes that.
+    borrows: bool
+    # No training follows, so its envs can make room.
+    is_last: bool = False
+
+
+class Evaluator:
+    """Plays a worker's share of an evaluation.
+
+    `guest_of(replica)` is a context with a new replica beside a training one, and its own simulator if it needs one.
+    """
+
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        scheduler: Scheduler,
+        guest_of: Callable[[Replica], contextlib.AbstractContextManager[Replica]],
+    ) -> None:
+        self._replicas, self._scheduler, self._guest_of = replicas, scheduler, guest_of
+        # The rows whose outside has turned one more connection away. It is not asked again.
+        self._full: set[int] = set()
+        # By row, how such an env answered some moves before training, if it does so repeatably.
+        self._habits: dict[int, bytes] = {}
+
+    def note_habits(self) -> None:
+        """For envs that will be lent whole. It shows later whether one has changed itself, as with a curriculum."""
+
+        def note(row: int) -> None:
+            replica = self._replicas[row]
+            if replica.ready().typed and replica.first_reset_s is None:
+                replica.begin(0)
+            if not replica.ready().is_separable() and (first := fingerprint(replica)) and first == fingerprint(replica):
+                self._habits[row] = first
+
+        self._scheduler.map(note, range(len(self._replicas)))
+
+    def evaluate(self, actor: Actor, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
+        """`seeds` by the row of the replica that stands for them."""
+        trials: list[EvalEpisode] = []
+        if not self._shares_a_server and terms.is_last and not terms.borrows:
+            self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
+        # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
+        for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
+            self._play({row: seeds[row] for row in rows}, actor, terms, trials)
+        return trials
+
+    def _play(
+        self, seeds: Mapping[int, Sequence[int]], actor: Actor, terms: EvalTerms, trials: list[EvalEpisode]
+    ) -> None:
+        scheduler, leases = self._scheduler, {row: contextlib.ExitStack() for row in seeds}
+        try:
+            replicas = scheduler.map(lambda row: self._untouched(row, terms, leases[row]), seeds)
+            jobs = {
+                row: Player(replica, actor, row, terms.max_steps, not scheduler.overlapped).play(seeds[row], trials)
+                for row, replica in zip(seeds, replicas, strict=True)
+            }
+            scheduler.run(jobs, actor.act)
+        finally:
+            scheduler.map(lambda row: leases[row].close(), seeds)
+
+    def _untouched(self, row: int, terms: EvalTerms, lease: contextlib.ExitStack) -> Replica:
+        replica = self._replicas[row]
+        if terms.is_last and replica.first_reset_s is None:
+            return replica
+        if not (terms.borrows or row in self._full):
+            guest = lease.enter_context(self._guest_of(replica))
+            timeout_s = max(LEAST_ADMISSION_S, 3 * (replica.first_reset_s or 0))
+            if not self._shares_a_server or guest.is_admitted(timeout_s):
+                return guest
+            self._full.add(row)
+        is_unchanged = not replica.journal.calls
+        if is_unchanged and row in self._habits:
+            is_unchanged = fingerprint(replica) in (self._habits[row], None)
+        lease.enter_context(replica.lent(is_unchanged))
+        return replica
+
+    def _retire(self, replica: Replica) -> None:
+        if replica.first_reset_s is not None:
+            replica.close()
+            if replica.simulator and replica.spec.recipe.launch_per == "replica":
+                replica.simulator.terminate()
+
+    @functools.cached_property
+    def _shares_a_server(self) -> bool:
+        """Whether a replica beside a training one would be one more client of the same outside."""
+        return self._scheduler.overlapped and not self._replicas[0].spec.recipe.has_own_simulators()

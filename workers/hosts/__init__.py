@@ -1,0 +1,1 @@
+"""The places where a worker can live, and the connection to Ray."""

@@ -1,0 +1,1 @@
+"""SB3's policies as a pure step in torch, and keeping the actors equal to the learner's policy."""

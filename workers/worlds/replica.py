@@ -1,0 +1,299 @@
+"""One env, kept alive through the faults of the outside world."""
+
+import asyncio
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from ...envs.connections.pairing import QUIET_S
+from ...envs.errors import ConnectionFault, GymwireError
+from ...envs.loop import deadline, wait
+from ..batches import allocate, each
+from .calls import CallJournal, EnvCall
+from .simulators import Simulator
+from .spec import ReplicaSpec
+from .stack import EnvStack
+from .tally import EpisodeTally
+
+# An endpoint that has never worked gets this long, so that a wrong address fails soon.
+FIRST_CONTACT_S = 3
+FIRST_CONTACT_TRIES = 3
+LONGEST_PAUSE_S = 2
+
+
+class Fault(NamedTuple):
+    kind: str
+    where: str
+    message: str
+
+
+class Replica:
+    """One of a run's envs, rebuilt or reconnected after each fault.
+
+    `observation` is what the next action answers, or None between episodes. `length` counts the steps of the
+    episode that the algorithm sees, which wrappers may end before the env's own.
+    """
+
+    env: gymnasium.Env
+
+    def __init__(
+        self, spec: ReplicaSpec, index: int, simulator: Simulator | None, report: Callable[[Fault], None]
+    ) -> None:
+        self.spec, self.index, self.simulator, self._report = spec, index, simulator, report
+        self.stack: EnvStack | None = None
+        self.journal = CallJournal()
+        self.observation: Any = None
+        self.reset_info: dict[str, Any] = {}
+        self.length = 0
+        self.tally = EpisodeTally()
+        self.incarnation = 0
+        # How long the first reset took, once there has been one.
+        self.first_reset_s: float | None = None
+        self._has_worked = spec.proven
+        self._failures, self._failing_since = 0, 0.0
+        # Set while a replica that has reset after a fault waits to be asked for its next step.
+        self._idle_since: float | None = None
+        self._reseed()
+
+    def ready(self) -> EnvStack:
+        """Its env, which is built if there is none."""
+        if not self.stack:
+            self._persist(lambda: None)
+            self._failures = 0
+        assert self.stack
+        return self.stack
+
+    def begin(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Start an episode. Without a seed the env goes on from its own generator, if it has been seeded."""
+        if self._idle_since:
+            self._skip_idle_time(self._idle_since)
+        if seed is not None:
+            self.tally.take()
+            self.tally.discard()
+        self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
+        if not self._has_worked:
+            self._has_worked, self._failures = True, 0
+        self._idle_since = time.monotonic() if self._failures else None
+        self._seed = None
+        if self.simulator:
+            self.simulator.has_answered = True
+
+    def step(self, action: Any) -> tuple[Any, bool, bool, dict[str, Any]]:
+        """The reward, the two endings and the info. After a `ConnectionFault` there is no episode."""
+        if self._idle_since:
+            self._skip_idle_time(self._idle_since)
+        try:
+            self.observation, reward, terminated, truncated, info = self.env.step(action)
+        except ConnectionFault as fault:
+            self._failed(fault)
+            raise
+        self._failures = 0
+        self.length += 1
+        self.tally.add(float(reward), terminated or truncated)
+        return reward, terminated, truncated, info
+
+    def abandon(self) -> None:
+        """Give up the episode. The next one starts from a new seed."""
+        self.incarnation += 1
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Give up the episode. The next one starts from the seed that this incarnation began with."""
+        self.observation = None
+        self.tally.discard()
+        self._reseed()
+
+    def call(self, call: EnvCall) -> Any:
+        """A callback's call, which is made again on any env that takes this one's place."""
+        result = self.ready().run(call)
+        self.journal.add(call)
+        return result
+
+    def confirm_pairing(self, quiet_s: float = QUIET_S) -> bool:
+        """False if the other side has hung up, so that nobody can tell."""
+        return not (self.stack and self.stack.typed) or self.stack.typed.confirm_pairing(quiet_s)
+
+    def is_admitted(self, timeout_s: float) -> bool:
+        """Whether one try at connecting gets a first frame. A server that is full hangs up, objects or stays silent."""
+        try:
+            with deadline(timeout_s):
+                self._built().env.reset(seed=self._seed)
+        except Exception:
+            self.close()
+        return self.stack is not None
+
+    @contextlib.contextmanager
+    def lent(self, is_unchanged: bool) -> Iterator[None]:
+        """Meanwhile its env is as the config builds it, and no second connection is opened. The episode is cut.
+
+        An env that cannot hand its connection over is used as it is if it `is_unchanged`, and else built again.
+        """
+        training, spec, journal = self.ready(), self.spec, self.journal
+        self.spec, self.journal = spec.for_evaluation(), CallJournal()
+        if training.is_separable():
+            self._use(EnvStack(self.spec, self.index, training.port))
+            _hand_over(training, self.ready())
+        elif not is_unchanged:
+            self.close()
+        try:
+            yield
+        finally:
+            self.spec, self.journal = spec, journal
+            if training.is_separable() and self.stack and training.port == self.stack.port:
+                _hand_over(self.stack, training)
+                self._use(training)
+            elif self.stack is not training:
+                self.close()
+            self.abandon()
+
+    def close(self) -> None:
+        stack, self.stack, self.observation = self.stack, None, None
+        self.tally.discard()
+        if stack:
+            stack.close()
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        meter, started = self._built().meter, time.monotonic()
+        if seed is not None and meter:
+            meter.cut()
+        self._reset_stack(seed, options)
+        if meter and meter.is_cut:
+            # A wrapper that is in the middle of a game has answered the reset itself. This shows it the game's end.
+            self.env.step(copy.deepcopy(self.env.action_space).sample())
+            self._reset_stack(seed, options)
+            meter.is_cut = False
+        if self.first_reset_s is None:
+            self.first_reset_s = time.monotonic() - started
+            each(_check_shape, allocate(self.env.observation_space), self.observation)
+
+    def _reset_stack(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._built().is_used = True
+        with self.tally.resetting():
+            self.observation, self.reset_info = self.env.reset(seed=seed, **({"options": options} if options else {}))
+        self.length = 0
+
+    def _built(self) -> EnvStack:
+        port = self.simulator.port if self.simulator else None
+        if not self.stack or self.stack.port != port:
+            self.close()
+            self._use(EnvStack(self.spec, self.index, port))
+            self._repeat_calls()
+        assert self.stack
+        return self.stack
+
+    def _use(self, stack: EnvStack) -> None:
+        self.stack, self.env, self.tally.meter = stack, stack.env, stack.meter
+
+    def _repeat_calls(self) -> None:
+        if not (self.stack and self.journal.calls):
+            return
+        # They were first made on an env that had been reset.
+        self.env.reset(seed=self._seed)
+        lost = dict.fromkeys(self.journal.shortened, "only its newest calls were kept")
+        for call in self.journal.calls:
+            try:
+                self.stack.run(call)
+            except ConnectionFault:
+                raise
+            except Exception as error:
+                # Such as a question about the last step, of which the new env has none.
+                lost[call.name] = f"{type(error).__name__}: {error}"
+        for name, reason in lost.items():
+            self._report(
+                Fault("calls", f"replica {self.index}", f"{name} was not fully repeated on the new env: {reason}")
+            )
+
+    def _reseed(self) -> None:
+        seed, *others = self.spec.entropy
+        self.rng = np.random.default_rng(
+            np.random.SeedSequence(seed, spawn_key=(self.index, self.incarnation, *others))
+        )
+        self._seed: int | None = int(self.rng.integers(2**31))
+
+    def _skip_idle_time(self, since: float) -> None:
+        """A long update is no sign of the outside's failing."""
+        self._failing_since += time.monotonic() - since
+        self._idle_since = None
+
+    def _persist(self, attempt: Callable[[], None]) -> None:
+        while True:
+            try:
+                if self._failures:
+                    self._recover()
+                elif not self._has_worked:
+                    self._failing_since = time.monotonic()
+                self._built()
+                return attempt()
+            except ConnectionFault as fault:
+                self._failed(fault)
+
+    def _recover(self) -> None:
+        if self._failures > 1:
+            booting = self.simulator and not self.simulator.has_answered
+            wait(asyncio.sleep(min(0.01 * 2 ** min(self._failures, 10), 0.1 if booting else LONGEST_PAUSE_S)))
+        simulator = self.simulator
+        if simulator and (code := simulator.exit_code()) is not None:
+            if not self._has_worked and not simulator.has_answered:
+                raise GymwireError(f"env.launch ended with code {code} before it answered. {simulator.last_words()}")
+            self._report(Fault("simulator", f"replica {self.index}", f"the simulator ended with code {code}"))
+            if not simulator.has_answered:
+                wait(asyncio.sleep(LONGEST_PAUSE_S))
+            if simulator.exit_code() is not None:
+                simulator.restart()
+        elif simulator and self._has_worked:
+            # Another replica may have restarted it meanwhile.
+            silent_s = time.monotonic() - max(self._failing_since, simulator.started_at)
+            if silent_s > self.spec.recipe.launch_timeout_s:
+                self._report(Fault("simulator", f"replica {self.index}", f"the simulator hung for {silent_s:.0f} s"))
+                simulator.restart()
+
+    def _failed(self, fault: ConnectionFault) -> None:
+        recipe, simulator, now = self.spec.recipe, self.simulator, time.monotonic()
+        if self._has_worked and not self._failures:
+            self._failing_since = now
+        self._failures += 1
+        if not recipe.typed_class() or not (self.stack and self.stack.is_used):
+            # Nothing says that a plain env can reconnect, so it is built again. So is one that may lack its calls.
+            self.close()
+        booting = simulator is not None and not simulator.has_answered and fault.kind in ("unreachable", "dropped")
+        if not booting:
+            self._report(Fault(fault.kind, f"replica {self.index}", str(fault)))
+        # Waiting for the first contact must not shift the seeds, or they would depend on timing.
+        if self._has_worked:
+            self.abandon()
+
+        failing_s = now - self._failing_since
+        words = f" {simulator.last_words()}" if simulator else ""
+        if self._has_worked:
+            if failing_s > recipe.patience_s:
+                raise GymwireError(f"No step for {failing_s:.0f} s (env.patience_s). The last fault: {fault}.{words}")
+        elif booting:
+            if failing_s > recipe.launch_timeout_s:
+                raise GymwireError(
+                    f"env.launch has not answered in {failing_s:.0f} s (env.launch_timeout_s): {fault}.{words}"
+                )
+        elif failing_s > FIRST_CONTACT_S and (fault.kind == "unreachable" or self._failures >= FIRST_CONTACT_TRIES):
+            advice = "Check env.connection, and that the other side is running."
+            if fault.kind != "unreachable":
+                advice = "The other side takes the connection, and must then answer the request to reset."
+            if self.index:
+                advice += " If it serves one connection at a time, set env.replicas=1."
+            raise GymwireError(f"No first frame: {fault}. {advice}")
+
+
+def _hand_over(giver: EnvStack, taker: EnvStack) -> None:
+    assert giver.typed and taker.typed
+    taker.typed.take_connection(giver.typed)
+
+
+def _check_shape(expected: np.ndarray, observed: Any) -> None:
+    """NumPy would silently spread a too small observation over its row."""
+    if np.size(observed) != expected.size or np.squeeze(observed).shape != expected.squeeze().shape:
+        raise GymwireError(
+            f"The env's observation has the shape {np.shape(observed)}, but its space says {expected.shape}."
+        )

@@ -1,0 +1,105 @@
+"""One env with all that the config puts around it."""
+
+import contextlib
+import gc
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import gymnasium
+
+from ...envs.adapters.adapter import ConnectedEnv
+from ...envs.adapters.fitting import fit
+from ...envs.adapters.threaded import Threaded
+from ...envs.adapters.wrappers import layers, learns_statistics
+from .meter import EpisodeMeter
+from .spec import ReplicaSpec
+
+T = TypeVar("T")
+
+# How many objects are searched for a socket, nearest to the env first.
+MAX_SEARCHED = 20_000
+
+
+class EnvStack:
+    """The bare env, the user's wrappers, the thread of an env that blocks, and the fitting of its spaces."""
+
+    # With everything around it, and with only the user's wrappers.
+    env: gymnasium.Env
+    wrapped: gymnasium.Env
+    meter: EpisodeMeter | None
+    _inmost: gymnasium.Env
+
+    def __init__(self, spec: ReplicaSpec, index: int, port: int | None) -> None:
+        self.port = port
+
+        def build() -> gymnasium.Env:
+            bare = spec.recipe.build_bare(index, port, spec.render_mode)
+            self.wrapped = spec.recipe.wrap(bare)
+            self.meter, self._inmost = EpisodeMeter.inside(self.wrapped, bare), bare.unwrapped
+            return self.wrapped
+
+        self._thread = Threaded(build, spec.recipe.deadline_s()) if spec.recipe.is_threaded() else None
+        env = self._thread or build()
+        self.env = fit(env, spec.layout) if spec.layout else env
+        # False until it has had the calls that were made on the env before it.
+        self.is_used = False
+        self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
+        if self.typed:
+            self.typed.reads_early = True
+
+    def run(self, function: Callable[[gymnasium.Env], T]) -> T:
+        """`function` of the env as the user wrapped it, on that env's own thread."""
+        return self._thread.run(function, self.wrapped) if self._thread else function(self.wrapped)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.env.close()
+
+    def is_separable(self) -> bool:
+        """Whether a new env could go on with this one's connection."""
+        return bool(self.typed and self.typed.is_separable)
+
+    def is_connected(self) -> bool:
+        """Whether its world is known to be outside the process. A plain env need not say so, but may hold a socket."""
+        if self.typed or self._thread:
+            return True
+        found, seen = [self.wrapped], {id(self.wrapped)}
+        for item in found:
+            if issubclass(type(item), socket.socket):
+                return True
+            if len(found) < MAX_SEARCHED and not issubclass(type(item), type | ModuleType | FunctionType):
+                new = {
+                    id(each): each for each in gc.get_referents(item) if id(each) not in seen and gc.is_tracked(each)
+                }
+                seen.update(new)
+                found += new.values()
+        return False
+
+    def classes(self) -> list[type]:
+        """Those of its layers, and of the user's own object inside an adapter."""
+        return [*map(type, layers(self.wrapped)), type(getattr(self._inmost, "env", None))]
+
+    def learning_wrapper(self) -> str | None:
+        """The name of a wrapper whose observations depend on statistics of earlier episodes, if there is one."""
+        wrappers = [layer for layer in layers(self.wrapped) if isinstance(layer, gymnasium.Wrapper)]
+        return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)
+
+
+@contextlib.contextmanager
+def noting_connects() -> Iterator[list[Any]]:
+    """The addresses that this thread connects to meanwhile, as a client does that keeps no socket between requests."""
+    addresses, thread, connect = [], threading.current_thread(), socket.socket.connect
+
+    def noted(self: socket.socket, address: Any) -> None:
+        if threading.current_thread() is thread:
+            addresses.append(address)
+        connect(self, address)
+
+    socket.socket.connect = noted
+    try:
+        yield addresses
+    finally:
+        socket.socket.connect = connect
