@@ -6,7 +6,7 @@ from .connections.lines import ProcessConnection, TcpConnection
 from .connections.websocket import WebSocketConnection
 from .console import ConsoleConnection, ConsoleEnv, ConsoleInput, ConsoleOutput
 from .env import Env
-from .errors import ConnectionFault, GymwireError, ProtocolError
+from .errors import ConnectionFault, GymwireError, IllegalAction, ProtocolError
 from .manual_play import play
 from .messages import Action, ActionManager, Observe, ObserveManager
 from .recipe import make
@@ -30,6 +30,7 @@ __all__ = [
     "Env",
     "GymwireError",
     "Ignore",
+    "IllegalAction",
     "Observe",
     "ObserveManager",
     "ProcessConnection",

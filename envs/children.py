@@ -37,6 +37,8 @@ def split_command(command: str | Sequence[Any]) -> list[str]:
 
 
 class Child:
+    """A program that ends with this process, and takes its own children with it."""
+
     def __init__(self, command: str | Sequence[Any], **streams: Any) -> None:
         words = split_command(command)
         if not shutil.which(words[0]):

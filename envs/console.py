@@ -26,7 +26,7 @@ class ConsoleOutput(Action):
 
 
 class ConsoleConnection(Connection):
-    """Prints each action and reads a line in reply. `connection_info`: optionally `prompt`."""
+    """A terminal, which prints each action and reads a line in reply. `connection_info`: optionally `prompt`."""
 
     queues_frames = False
 

@@ -18,6 +18,9 @@ class Env:
 
     Define `reward(self, observe, action)`, `terminated(self, observe)` or `truncated(self, observe)` to compute
     them here. Otherwise they are read from each frame. Override `reset` and `step` to speak another protocol.
+
+    Where not every action is always legal, define `legal_actions(self, observe)`. It returns a list of Actions, or
+    `{field: values}`.
     """
 
     REGISTER_OBSERVES: ClassVar[Sequence[type[Observe]]] = ()
@@ -120,3 +123,7 @@ def _by_tag(classes: Sequence[type[M]], base: type[M], where: str) -> dict[str, 
         if found.setdefault(tag, message_class) is not message_class:
             raise GymwireError(f"{where}: {found[tag].__name__} and {message_class.__name__} share the tag {tag!r}.")
     return found
+
+
+def has_legal_actions(env_class: type[Env] | None) -> bool:
+    return callable(getattr(env_class, "legal_actions", None))

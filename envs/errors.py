@@ -16,6 +16,10 @@ class ProtocolError(GymwireError):
     """A frame broke the wire contract or its schema. Retrying would not help, so training stops."""
 
 
+class IllegalAction(GymwireError):
+    """An action that the Env's `legal_actions` does not allow. It was not sent."""
+
+
 class ConnectionFault(ConnectionError):
     """The outside world failed. The episode is lost, and the next reset reconnects."""
 

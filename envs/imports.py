@@ -23,7 +23,7 @@ class NotFound(GymwireError):
 
 
 class Guard(Protocol):
-    """Decides what a config that nobody vouches for may name. Either method raises to refuse."""
+    """The judge of what a config that nobody vouches for may name. Either method raises to refuse."""
 
     def check_source(self, source: str) -> None: ...
 

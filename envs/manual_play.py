@@ -30,12 +30,7 @@ def drive(session: ConnectedEnv) -> None:
     print(printable(repr(session.observe)))
     try:
         while True:
-            try:
-                action = _typed_action(input("action> "), session.env.actions())
-            except GymwireError as error:
-                print(printable(str(error)))
-                continue
-            _, reward, terminated, truncated, _ = session.step(action)
+            _, reward, terminated, truncated, _ = session.step(_ask(session))
             print(printable(f"{session.observe!r}  reward={reward:g}"))
             if terminated or truncated:
                 session.reset()
@@ -45,6 +40,23 @@ def drive(session: ConnectedEnv) -> None:
         if not isinstance(error.__cause__ or error, EOFError):
             raise
         print()
+
+
+def _ask(session: ConnectedEnv) -> Action:
+    """Until a line is an action that may be sent."""
+    moves = session.schema.moves
+    mask = session.action_masks() if moves else None
+    if moves and mask is not None:
+        print(printable(f"Legal: {moves.describe(mask)}"))
+    while True:
+        try:
+            action = _typed_action(input("action> "), session.env.actions())
+        except GymwireError as error:
+            print(printable(str(error)))
+            continue
+        if not moves or mask is None or moves.allows(mask, action):
+            return action
+        print(printable(f"{action!r} is not legal now."))
 
 
 def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:

@@ -14,6 +14,8 @@ OUTCOME_KEYS = frozenset({"reward", "terminated", "truncated", "info"})
 
 
 class Message(BaseModel):
+    """What an Observe and an Action have in common: a tag, and fields."""
+
     model_config = ConfigDict(protected_namespaces=())
 
     TAG_KEY: ClassVar[str]

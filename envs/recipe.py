@@ -23,6 +23,8 @@ ENDPOINT_KEYS = ("url", "host", "port")
 
 
 class EnvRecipe(BaseModel):
+    """The `env` settings that say what an env is, and the means to build it from them."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     id: str | Callable[..., Any] = Field(description="a Gymnasium id, module:Class or path/file.py:Class")
@@ -132,6 +134,15 @@ class EnvRecipe(BaseModel):
         else:
             env = _create(source, render_mode, **kwargs)
         return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
+
+    def unconnected_env(self) -> Env:
+        """A typed Env to ask about messages. It has no connection, and so needs no address."""
+        typed = self.typed_class()
+        assert typed
+        env = typed.__new__(typed)
+        vars(env)["connection_class"] = lambda _: None
+        env.__init__({}, **fill(self.kwargs, 0, 0))
+        return env
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
         for wrapper in self.wrappers:

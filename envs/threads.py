@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class DaemonThread:
-    """Runs calls in order on one thread. Unlike an executor's, a stuck call does not keep the process alive."""
+    """A thread that runs calls in order. Unlike an executor's, a stuck call does not keep the process alive."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

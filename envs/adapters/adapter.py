@@ -9,16 +9,17 @@ import sys
 import warnings
 from collections.abc import Awaitable, Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
+import numpy as np
 
 from ..connections.base import JsonConnection, UnaskedFrame
 from ..connections.deadline import RecurringDeadline
 from ..connections.lines import ProcessConnection
 from ..connections.pairing import QUIET_S, Pairing
 from ..env import Env
-from ..errors import FAULTS, ConnectionFault, GymwireError, ProtocolError, as_fault, brief
+from ..errors import FAULTS, ConnectionFault, GymwireError, IllegalAction, ProtocolError, as_fault, brief
 from ..imports import names_in
 from ..loop import wait
 from ..messages import Action, Frame, Observe
@@ -32,9 +33,10 @@ _STARTING_PROGRAMS = asyncio.Semaphore(max(os.cpu_count() or 1, 4))
 
 
 class ConnectedEnv(gymnasium.Env):
-    """Connects at the first `reset`, and again at the first one after a `ConnectionFault`.
+    """A typed Env as a `gymnasium.Env`. It connects at the first `reset`, and at the first after a `ConnectionFault`.
 
-    `step` takes a member of the action space or a typed Action. `observe` is the latest typed message.
+    `step` takes a member of the action space or a typed Action. `observe` is the latest typed message. If the Env has
+    `legal_actions`, this has `action_masks()`, and `step` raises `IllegalAction` rather than send another.
     """
 
     def __init__(self, env: Env, timeout_s: float | None = None) -> None:
@@ -49,12 +51,15 @@ class ConnectedEnv(gymnasium.Env):
         self._terminated = _hook(env, "terminated")
         self._truncated = _hook(env, "truncated")
         self.has_reward = self._reward is not None
+        self._mask: np.ndarray | None = None
+        if _hook(env, "legal_actions"):
+            self.action_masks = self._legal_mask
         # Whether a connection of the user's may be read early, to find a frame that nobody asked for.
         self.reads_early = False
         # Whether another Env object could go on with this one's connection.
         self.is_separable = True
         self._connected = False
-        self._deadline = RecurringDeadline(self.timeout_s)
+        self._deadline = RecurringDeadline()
         self._pairing: Pairing | None = None
         self._seen_quiet = False
         self._unasked: UnaskedFrame | None = None
@@ -75,6 +80,8 @@ class ConnectedEnv(gymnasium.Env):
         if not self._connected:
             raise gymnasium.error.ResetNeeded("There is no episode to step in. Call reset() first.")
         message = action if isinstance(action, Action) else self.schema.decode(action)
+        if self.schema.moves and not self.schema.moves.allows(self._legal_mask(), message):
+            raise IllegalAction(f"{brief(message)} is not among the legal_actions for {brief(self.observe)}.")
         frame = wait(self._guarded(self.env.step, message))
         observation, info = self._read(frame)
         if (keys := (frame["observe_type"], *frame)) not in self._checked_keys:
@@ -108,7 +115,7 @@ class ConnectedEnv(gymnasium.Env):
             self._unasked = error
             raise
 
-    def take_connection(self, other: "ConnectedEnv") -> None:
+    def take_connection(self, other: Self) -> None:
         """Go on with another's open connection, and with all that its Env's `connect` has set. Call `reset` next."""
         if other._connected:
             for name in other._session_names & vars(other.env).keys():
@@ -116,8 +123,15 @@ class ConnectedEnv(gymnasium.Env):
             self._session_names, self._pairing, other._pairing = other._session_names, other._pairing, None
             self._connected, self._seen_quiet, other._connected = True, True, False
 
+    def _legal_mask(self) -> np.ndarray:
+        if self.observe is None:
+            raise gymnasium.error.ResetNeeded("There is no episode to act in. Call reset() first.")
+        if self._mask is None:
+            self._mask = self.schema.mask(self.env, self.observe)
+        return self._mask.copy()
+
     def _read(self, frame: Frame) -> tuple[Any, dict[str, Any]]:
-        self.observe = self.env.parse(frame)
+        self.observe, self._mask = self.env.parse(frame), None
         if "done" in frame and not self._terminated:
             raise ProtocolError(
                 'A frame has the key "done", which does not say why the episode ended. Send "terminated" (it is over) '
@@ -143,7 +157,7 @@ class ConnectedEnv(gymnasium.Env):
                 raise ConnectionFault(f"{self.env.connection} answers unasked. Give it queues_frames = False")
             pairing.has_spoilt_episode = False
             pairing.asking()
-            with self._deadline:
+            with self._deadline.after(self.timeout_s):
                 frame = await request(argument)
             pairing.answered(is_reset=starts)
             if not self._seen_quiet:

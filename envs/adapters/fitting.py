@@ -14,7 +14,7 @@ from ..spaces.schema import VECTOR
 from ..spaces.slots import Packing, Slot, choice_slots, dial_slot
 from ..spaces.storage import dump_space
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 # Which network the observations are for:
 #   "stock"    one of SB3's. Pixels are reshaped for its CNN, and in a Dict, those too small for it are flattened.
 #   "own"      the user's, which gets all that SB3 accepts as it is.
@@ -30,19 +30,19 @@ _TORCH_RESERVED = re.compile(
 
 
 class Fitted(gymnasium.Wrapper):
-    """Flattens the observations and packs the actions that SB3 cannot take as they are."""
+    """A wrapper that flattens the observations and packs the actions that SB3 cannot take as they are."""
 
     def __init__(self, env: gymnasium.Env, layout: Layout = "stock") -> None:
         super().__init__(env)
         whole = env.observation_space
-        self._packing = None if _is_playable(env.action_space) else Packing(list(_slots(env.action_space)))
+        self._packing = None if is_playable(env.action_space) else Packing(list(_slots(env.action_space)))
         # Each entry of the result that is not the vector, with its space. An observation that is one has the key "".
-        self._entries: dict[str, tuple[Path, spaces.Space]] = {}
-        self._flattened: list[tuple[Path, spaces.Space]] = []
+        self._entries: dict[str, tuple[KeyPath, spaces.Space]] = {}
+        self._flattened: list[tuple[KeyPath, spaces.Space]] = []
         if _is_observable(whole, layout):
-            self._entries = {"".join(path): (path, space) for path, space in _leaves(whole)}
+            self._entries = {"".join(path): (path, space) for path, space in leaves_of(whole)}
         else:
-            for at, (path, space) in enumerate(_leaves(whole)):
+            for at, (path, space) in enumerate(leaves_of(whole)):
                 if _is_pixels(space, layout):
                     self._entries[f"image/{at}"] = path, space
                 else:
@@ -68,14 +68,17 @@ class Fitted(gymnasium.Wrapper):
         observation, *outcome = self.env.step(self.action(action))
         return self.observation(observation), *outcome
 
+    def changes_anything(self) -> bool:
+        return not self._is_unchanged or bool(self._packing)
+
     def observation(self, observation: Any) -> Any:
         if self._is_unchanged:
             return observation
-        entries = {key: _at(observation, path) for key, (path, _) in self._entries.items()}
+        entries = {key: part_at(observation, path) for key, (path, _) in self._entries.items()}
         for key in self._stacks:
             entries[key] = _channels_first(np.asarray(entries[key]))
         if self._flattened:
-            flat = [_flatten(space, _at(observation, path)) for path, space in self._flattened]
+            flat = [_flatten(space, part_at(observation, path)) for path, space in self._flattened]
             entries[VECTOR if entries else ""] = np.concatenate(flat, dtype=np.float32)
         return entries.get("", entries)
 
@@ -88,7 +91,7 @@ def fit(env: gymnasium.Env, layout: Layout = "stock") -> gymnasium.Env:
     for space in (env.observation_space, env.action_space):
         dump_space(space)
     fitted = Fitted(env, layout)
-    return env if fitted._is_unchanged and not fitted._packing else fitted
+    return fitted if fitted.changes_anything() else env
 
 
 def _is_pixels(space: spaces.Space, layout: Layout) -> bool:
@@ -147,22 +150,22 @@ def _is_observable(space: spaces.Space, layout: Layout, nested: bool = False) ->
     return _counts_from_zero(space)
 
 
-def _is_playable(space: spaces.Space) -> bool:
+def is_playable(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Box):
         is_float = np.issubdtype(space.dtype, np.floating)
         return is_float and bool(space.shape) and space.is_bounded() and bool((space.low < space.high).all())
     return _counts_from_zero(space)
 
 
-def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+def leaves_of(space: spaces.Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(part, (*path, key))
+            yield from leaves_of(part, (*path, key))
     else:
         yield path, space
 
 
-def _at(value: Any, path: Path) -> Any:
+def part_at(value: Any, path: KeyPath) -> Any:
     for key in path:
         value = value[key]
     return value
@@ -180,7 +183,7 @@ def _flatten(space: spaces.Space, value: Any) -> Any:
     return flat / np.float32(255) if _has_pixel_range(space) else flat
 
 
-def _whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The least value and the number of values of each element of a space of whole numbers."""
     if isinstance(space, spaces.Box):
         low = space.low.astype(np.int64)
@@ -191,7 +194,7 @@ def _whole_range(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _slots(whole: spaces.Space) -> Iterator[Slot]:
-    for path, space in _leaves(whole):
+    for path, space in leaves_of(whole):
         name = "action_space" + "".join(f"[{key!r}]" for key in path)
         if isinstance(space, spaces.Box) and not space.is_bounded():
             raise GymwireError(
@@ -200,7 +203,7 @@ def _slots(whole: spaces.Space) -> Iterator[Slot]:
         if np.issubdtype(space.dtype, np.floating):
             yield dial_slot(name, spaces.flatdim(space))
         else:
-            for count in _whole_range(space)[1].ravel():
+            for count in whole_range(space)[1].ravel():
                 yield from choice_slots(name, int(count), ordered=isinstance(space, spaces.Box))
 
 
@@ -212,6 +215,6 @@ def _rebuild(space: Any, decisions: Iterator[Any]) -> Any:
     if np.issubdtype(space.dtype, np.floating):
         values = space.low + (next(decisions).reshape(space.shape) + 1) / 2 * (space.high - space.low)
         return np.asarray(np.clip(values.astype(space.dtype), space.low, space.high))
-    least, counts = _whole_range(space)
+    least, counts = whole_range(space)
     values = least + np.reshape([next(decisions) if count > 1 else 0 for count in counts.ravel()], counts.shape)
     return int(values) if isinstance(space, spaces.Discrete) else np.asarray(values, space.dtype)

@@ -72,7 +72,7 @@ def _has_old_habits(env: gymnasium.Env) -> bool:
 
 
 class OldGymEnv(gymnasium.Env):
-    """Accepts a bare `reset()`, `seed()`, a four-value `step` and `render(mode)`, in any mixture."""
+    """An adapter for a bare `reset()`, `seed()`, a four-value `step` and `render(mode)`, in any mixture."""
 
     def __init__(self, env: Any, takes_seed: bool, render_mode: str | None) -> None:
         self.env = env

@@ -23,7 +23,7 @@ def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 
 class _RepeatingEnv(gymnasium.Env):
-    """Shows one observation over and over, whatever the actions."""
+    """An env that shows one observation over and over, whatever the actions."""
 
     def __init__(self, like: gymnasium.Env, shown: Any) -> None:
         self.observation_space, self.action_space = copy.deepcopy((like.observation_space, like.action_space))
@@ -51,6 +51,8 @@ def learns_statistics(wrapper: gymnasium.Wrapper) -> bool:
 
 
 class _WrapperTest:
+    """One test of whether a wrapper learns."""
+
     def __init__(self, wrapper: gymnasium.Wrapper) -> None:
         self._wrapper, self._steps = wrapper, None
         inner, outer = copy.deepcopy((wrapper.env.observation_space, wrapper.action_space))

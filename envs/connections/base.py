@@ -32,7 +32,7 @@ class UnaskedFrame(ProtocolError):
 
 
 class Connection(ABC):
-    """Carries frames to and from the outside.
+    """The carrier of frames to and from the outside.
 
     Raise `ConnectionFault`, `OSError`, `EOFError` or `JSONDecodeError` when the outside fails. Gymwire then
     closes this connection and opens a new one. Do not reconnect and resend here: the episode is gone.
@@ -108,7 +108,7 @@ class Inbox:
 
 
 class JsonConnection(Connection):
-    """One JSON document per frame. Frames are taken in as they arrive, which is how an unasked one is noticed."""
+    """A connection with one JSON document per frame. It takes frames in as they arrive, and so notices unasked ones."""
 
     KEYS: ClassVar[tuple[str, ...]]
 

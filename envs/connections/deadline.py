@@ -1,8 +1,9 @@
 """A deadline that is set anew at every step, and almost never reached."""
 
 import asyncio
+import math
 import time
-from typing import Any
+from typing import Any, Self
 
 
 class RecurringDeadline:
@@ -12,16 +13,21 @@ class RecurringDeadline:
     under way is overdue, and otherwise sleeps until it could be.
     """
 
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+    def __init__(self) -> None:
         self._task: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._started_at, self._has_expired = 0.0, False
+        self._due_at = self._looks_at = math.inf
+        self._has_expired = False
+
+    def after(self, timeout_s: float) -> Self:
+        """The context for the next exchange."""
+        self._due_at = time.monotonic() + timeout_s
+        return self
 
     def __enter__(self) -> None:
-        self._task, self._started_at, self._has_expired = asyncio.current_task(), time.monotonic(), False
-        if not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self._look)
+        self._task, self._has_expired = asyncio.current_task(), False
+        if self._due_at < self._looks_at:
+            self._set_timer()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         task, self._task = self._task, None
@@ -29,9 +35,15 @@ class RecurringDeadline:
         if self._has_expired and task and not task.uncancel() and isinstance(error, asyncio.CancelledError):
             raise TimeoutError from error
 
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._looks_at = self._due_at
+        self._timer = asyncio.get_running_loop().call_later(self._due_at - time.monotonic(), self._look)
+
     def _look(self) -> None:
-        self._timer, remaining_s = None, self._started_at + self._timeout_s - time.monotonic()
-        if self._task and remaining_s > 0:
-            self._timer = asyncio.get_running_loop().call_later(remaining_s, self._look)
+        self._timer, self._looks_at = None, math.inf
+        if self._task and time.monotonic() < self._due_at:
+            self._set_timer()
         elif self._task:
             self._has_expired = self._task.cancel()

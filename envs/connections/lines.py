@@ -11,6 +11,8 @@ from .base import Inbox, JsonConnection
 
 
 class _Lines(asyncio.Protocol):
+    """The receiver that splits a stream of bytes into lines."""
+
     def __init__(self, inbox: Inbox, ending: str) -> None:
         self._inbox = inbox
         self._ending = ending
@@ -32,6 +34,8 @@ class _Lines(asyncio.Protocol):
 
 
 class _LineConnection(JsonConnection):
+    """A connection with one JSON document on each line."""
+
     _writer: asyncio.WriteTransport | None = None
 
     def _write(self, payload: bytes) -> None:
@@ -47,7 +51,7 @@ class _LineConnection(JsonConnection):
 
 
 class TcpConnection(_LineConnection):
-    """`connection_info`: `url` (tcp://HOST:PORT), or `port` and optionally `host` (127.0.0.1)."""
+    """A TCP client. `connection_info`: `url` (tcp://HOST:PORT), or `port` and optionally `host` (127.0.0.1)."""
 
     KEYS = ("url", "host", "port")
 
@@ -73,7 +77,7 @@ class TcpConnection(_LineConnection):
 
 
 class ProcessConnection(_LineConnection):
-    """`connection_info`: `command`, as a string or a list of words. No shell runs it. Its stderr is ours."""
+    """A child process on pipes. `connection_info`: `command`, as text or words. No shell runs it. Its stderr is ours."""
 
     KEYS = ("command",)
     _child: Child | None = None

@@ -19,7 +19,7 @@ _DATA = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.CONTINUATION)
 
 
 class WebSocketConnection(JsonConnection):
-    """`connection_info`: `url` (ws:// or wss://), and optionally `headers` and `ca_file`."""
+    """A WebSocket client. `connection_info`: `url` (ws:// or wss://), and optionally `headers` and `ca_file`."""
 
     KEYS = ("url", "headers", "ca_file")
 
@@ -74,6 +74,8 @@ class WebSocketConnection(JsonConnection):
 
 
 class _Listener(WSListener):
+    """The receiver of one WebSocket's frames."""
+
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._pieces = bytearray()

@@ -13,11 +13,15 @@ STEPS = 20
 
 
 class Point(BaseModel):
+    """A place in the yard."""
+
     x: float = Field(ge=-1, le=1)
     y: float = Field(ge=-1, le=1)
 
 
 class Motor(BaseModel):
+    """What one motor is told to do."""
+
     direction: Literal["back", "forward"]
     power: float = Field(ge=0, le=1)
 

@@ -39,6 +39,8 @@ def serve(world: World) -> None:
         return
 
     class Session(socketserver.StreamRequestHandler):
+        """One client's connection."""
+
         disable_nagle_algorithm = True
 
         def handle(self) -> None:
@@ -46,6 +48,8 @@ def serve(world: World) -> None:
                 converse(world, self.rfile, self.wfile)
 
     class Server(socketserver.ThreadingTCPServer):
+        """A server with a thread for each client."""
+
         allow_reuse_address = daemon_threads = True
         request_queue_size = 4096
 

@@ -21,6 +21,8 @@ SIGMA = 0.6
 
 
 class CartPoleWorld:
+    """One connection's CartPole."""
+
     def __init__(self) -> None:
         self.env = gymnasium.make("CartPole-v1", disable_env_checker=True)
 
@@ -40,6 +42,8 @@ class CartPoleWorld:
 
 
 class LedgerWorld:
+    """One connection's ledger."""
+
     serials = itertools.count()
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +57,8 @@ class LedgerWorld:
 
 
 class Session(WSListener):
+    """One connection, with its delays and faults."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.world = CartPoleWorld() if options.task == "cartpole" else LedgerWorld()

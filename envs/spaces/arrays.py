@@ -42,6 +42,8 @@ def _numbers(value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 class _ArrayMarker(Marker):
+    """A marker of a field that holds a NumPy array."""
+
     def validate(self, value: Any) -> np.ndarray:
         raise NotImplementedError
 
@@ -53,7 +55,7 @@ class _ArrayMarker(Marker):
 
 @dataclass(frozen=True)
 class Array(_ArrayMarker):
-    """`Annotated[np.ndarray, Array((64, 64, 3), "uint8")]`. Bytes and bools are bounded by their type.
+    """An array, as in `Annotated[np.ndarray, Array((64, 64, 3), "uint8")]`. Bytes and bools are bounded by their type.
 
     `image=True` keeps the shape of pixels that would otherwise join the vector: a small image, or a stack of frames.
     """
@@ -112,6 +114,8 @@ class Array(_ArrayMarker):
 
 
 class _Array(Codec):
+    """An array, as numbers of the vector or as an entry of its own."""
+
     def __init__(self, path: str, array: Array) -> None:
         self.array = array
         low, high = array.bounds
@@ -175,6 +179,8 @@ class Audio(_ArrayMarker):
 
 
 class _Spectrogram(Codec):
+    """A clip of audio, as its spectrogram."""
+
     FLOOR_DB = -80
     unplayable = "it is a waveform. Let the policy choose among sounds, with a Literal."
 

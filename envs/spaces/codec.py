@@ -1,6 +1,6 @@
 """The interface that each kind of field implements."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,10 @@ class Codec:
         """Take one decision per slot and return a valid value, or `...` to leave the field at its default."""
         return ...
 
+    def identify(self, value: Any) -> Hashable:
+        """Equal for two values exactly if the same decisions give them. Only for fields that are choices."""
+        return value if self.slots else None
+
     def limits(self) -> list[float]:
         """The largest magnitude in each of its places of the vector."""
         own = self.width - sum(part.width for part in self.parts)
@@ -55,7 +59,7 @@ class Codec:
 
 
 class Marker:
-    """Goes in `Annotated[...]` to say how a field is encoded."""
+    """An entry of `Annotated[...]` that says how a field is encoded."""
 
     def codec(self, path: str) -> Codec:
         raise NotImplementedError
@@ -63,13 +67,15 @@ class Marker:
 
 @dataclass(frozen=True)
 class Ignore(Marker):
-    """The policy does not see this field, or in an action, does not set it."""
+    """The marker of a field that the policy does not see, or in an action, does not set."""
 
     def codec(self, path: str) -> Codec:
         return Codec(path, "ignored")
 
 
 class Unsupported(Codec):
+    """A field of a type that has no encoding."""
+
     def __init__(self, path: str, reason: str, fix: str) -> None:
         super().__init__(path, "not encodable")
         self.unobservable = self.unplayable = f"{reason}. {fix}"

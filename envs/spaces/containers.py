@@ -1,7 +1,7 @@
 """Models, tuples, lists, and fields that hold one of several things."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Group(Codec):
 
 
 class Model(Group):
+    """A pydantic model, with a part for each field."""
+
     def __init__(self, path: str, model: type[BaseModel], fields: dict[str, Codec]) -> None:
         super().__init__(path, "object", list(fields.values()))
         self.model = model
@@ -37,6 +39,9 @@ class Model(Group):
         values = {name: value for name, part, _ in self.fields if (value := part.decode(decisions)) is not ...}
         data = values["root"] if issubclass(self.model, RootModel) else values
         return self.model.model_validate(data, by_name=True, by_alias=False)
+
+    def identify(self, value: Any) -> Hashable:
+        return tuple(part.identify(getattr(value, name)) for name, part, _ in self.fields)
 
 
 class Items(Group):
@@ -58,6 +63,9 @@ class Items(Group):
     def decode(self, decisions: Iterator[Any]) -> Any:
         length = self.shortest + (next(decisions) if self.spare else 0)
         return self.kind([part.decode(decisions) for part in self.parts][:length])
+
+    def identify(self, value: Any) -> Hashable:
+        return tuple(part.identify(item) for part, item in zip(self.parts, value, strict=False))
 
 
 class OneOf(Group):
@@ -102,6 +110,12 @@ class OneOf(Group):
             return self.decoders[which](iter([index]))
         shares = [list(itertools.islice(decisions, len(part.slots))) for part in self.parts]
         return self.decoders[which](iter(shares[which] if which < len(shares) else ()))
+
+    def identify(self, value: Any) -> Hashable:
+        if value is None:
+            return None
+        place = self.place_of(value)
+        return place, self.parts[place].identify(value)
 
 
 def _options(part: Codec) -> int:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +17,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Number(Codec):
-    """Scaled to [-1, 1] if it has both bounds, and as it is otherwise."""
+    """A number, scaled to [-1, 1] if it has both bounds, and as it is otherwise."""
 
     width = 1
 
@@ -62,6 +62,14 @@ class Number(Codec):
         value = min(max(self.middle + self.half * float(np.ravel(next(decisions))[0]), self.low), self.high)
         return (math.ceil if value < self.low + 1 else math.floor)(value) if self.kind is int else value
 
+    def identify(self, value: Any) -> Hashable:
+        # 3 * 0.1 is not 0.3.
+        return (
+            round(value / float(self.step), 6)
+            if self.step and self.step != 1 and isinstance(value, float | int)
+            else value
+        )
+
 
 def _multiples(step: Fraction, rules: dict[str, Any]) -> tuple[int, int]:
     """The first and last multiple of `step` within the bounds, counted in steps, without rounding errors."""
@@ -99,6 +107,9 @@ class Choice(Codec):
 
     def decode(self, decisions: Iterator[Any]) -> Any:
         return self.options[next(decisions) if self.slots else 0]
+
+    def identify(self, value: Any) -> Hashable:
+        return self.places.get(value)
 
 
 class Flag(Choice):

@@ -9,24 +9,30 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import ValidationError
 
-from ..env import Env, explain
-from ..errors import GymwireError
+from ..env import Env, explain, has_legal_actions
+from ..errors import GymwireError, ProtocolError, brief
 from ..messages import OUTCOME_KEYS, Action, Message, Observe, description_of
 from .codec import Codec, Entries
 from .containers import Model, OneOf
 from .declarations import model_codec
+from .moves import moves_of
 from .slots import Packing
 
 VECTOR = "vector"
 
 
 class Schema:
-    def __init__(self, observes: Mapping[str, type[Observe]], actions: Mapping[str, type[Action]]) -> None:
+    """The encoding of an Env's messages. `moves` is the form that its actions take if it has `legal_actions`."""
+
+    def __init__(
+        self, observes: Mapping[str, type[Observe]], actions: Mapping[str, type[Action]], is_masked: bool = False
+    ) -> None:
         self.observes = _codecs(observes, without=OUTCOME_KEYS)
         self.actions = _codecs(actions)
         self._observed = _one_of(self.observes)
         self._played = _one_of(self.actions)
-        self._packing = Packing(self._played.slots)
+        self.moves = moves_of(self.actions) if is_masked else None
+        self._packing = self.moves.packing if self.moves else Packing(self._played.slots)
         # torch refuses dots in the names of a policy's inputs, and a name with a slash cannot be one that it reserves.
         self._entries = {
             codec.path: (codec.path.replace(".", "/"), codec.entry) for codec in self._observed.walk() if codec.entry
@@ -77,12 +83,25 @@ class Schema:
 
     def decode(self, action: Any) -> Action:
         try:
+            if self.moves:
+                return self.moves.decode(action)
             return self._played.decode(iter(self._packing.unpack(action)))
         except ValidationError as error:
             advice = (
                 self.unplayable[0] if self.unplayable else "State the rule as bounds or choices, not as a validator."
             )
             raise GymwireError(f"An action from the action space is not valid. {explain(error)} {advice}") from None
+
+    def mask(self, env: Env, observe: Observe) -> np.ndarray:
+        """Which members of the action space are legal in answer to a message, in sb3-contrib's layout."""
+        assert self.moves
+        mask = self.moves.mask(env.legal_actions(observe))  # pyright: ignore[reportAttributeAccessIssue]
+        if self.moves.is_empty(mask):
+            raise ProtocolError(
+                f"{type(env).__name__}.legal_actions leaves no action for {brief(observe)}. "
+                "End the episode there, or allow an action that passes."
+            )
+        return mask
 
     def fields(self) -> dict[str, dict[str, str]]:
         """Each message's tag and fields in order, with all that decides their encoding."""
@@ -110,7 +129,7 @@ class Schema:
 
 @functools.lru_cache(maxsize=64)
 def schema_of(env_class: type[Env]) -> Schema:
-    return Schema(env_class.observes(), env_class.actions())
+    return Schema(env_class.observes(), env_class.actions(), has_legal_actions(env_class))
 
 
 def _codecs(classes: Mapping[str, type[Message]], without: Collection[str] = ()) -> dict[str, Model]:

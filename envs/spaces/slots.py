@@ -37,7 +37,7 @@ def size_of(slot: Slot) -> int:
 
 
 class Packing:
-    """`space` holds all the slots, and `unpack` splits a member of it into one decision per slot."""
+    """Slots as one `space`, a member of which `unpack` splits into one decision per slot."""
 
     space: spaces.Space
     unpack: Callable[[Any], list[Any]]

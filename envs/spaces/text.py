@@ -43,6 +43,8 @@ class Text(Marker):
 
 
 class _Text(Codec):
+    """A text, as hashed counts."""
+
     def __init__(self, path: str, size: int, rules: dict[str, Any]) -> None:
         super().__init__(path, f"text, hashed into {size} numbers")
         self.width = size
@@ -70,6 +72,8 @@ class Encoder(Marker):
 
 
 class _Encoded(Codec):
+    """A field that a function of the user's encodes."""
+
     scaled = False
     unplayable = "an Encoder works in one direction only. Declare the field with bounds or as a Literal."
 

@@ -8,12 +8,12 @@ from gymwire.envs.connections.deadline import RecurringDeadline
 
 def test_each_exchange_gets_the_whole_time_however_many_came_before():
     async def exchanges():
-        deadline = RecurringDeadline(0.3)
+        deadline = RecurringDeadline()
         for _ in range(8):
-            with deadline:
+            with deadline.after(0.3):
                 await asyncio.sleep(0.05)
         started = time.monotonic()
-        with pytest.raises(TimeoutError), deadline:
+        with pytest.raises(TimeoutError), deadline.after(0.3):
             await asyncio.sleep(60)
         return time.monotonic() - started
 
@@ -22,12 +22,12 @@ def test_each_exchange_gets_the_whole_time_however_many_came_before():
 
 def test_it_ends_nothing_between_exchanges_and_works_again_after_a_pause_or_a_timeout():
     async def exchanges():
-        deadline = RecurringDeadline(0.02)
-        with deadline:
+        deadline = RecurringDeadline()
+        with deadline.after(0.02):
             pass
         await asyncio.sleep(0.06)
         for _ in range(2):
-            with pytest.raises(TimeoutError), deadline:
+            with pytest.raises(TimeoutError), deadline.after(0.02):
                 await asyncio.sleep(60)
         return asyncio.current_task().cancelling()
 
@@ -37,8 +37,19 @@ def test_it_ends_nothing_between_exchanges_and_works_again_after_a_pause_or_a_ti
 def test_somebody_elses_cancellation_stays_a_cancellation():
     async def exchange():
         asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
-        with RecurringDeadline(60):
+        with RecurringDeadline().after(60):
             await asyncio.sleep(60)
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(exchange())
+
+
+def test_a_shorter_deadline_does_not_wait_for_the_timer_of_a_longer_one():
+    async def exchanges():
+        deadline = RecurringDeadline()
+        with deadline.after(60):
+            pass
+        with pytest.raises(TimeoutError), deadline.after(0.01):
+            await asyncio.sleep(5)
+
+    asyncio.run(exchanges())
