@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
 RUN --mount=target=/context cp -r /context /source \
-    && pip install --no-cache-dir --constraint /source/constraints.txt '/source[s3]' \
+    && pip install --no-cache-dir --constraint /source/constraints.txt '/source[contrib,s3]' \
     && rm -r /source
 
 # A new volume takes its owner from this folder.

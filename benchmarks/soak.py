@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from workloads import memory_mib
 
 from gymwire.envs.examples.ledger import wrong_rows
+from gymwire.workers.worker import Worker
 
 STEPS, KILLS = 1_000_000, 12
 FAULTS = ("--drop", 0.001, "--garble", 0.0005, "--stall", 0.00001, "--stall-s", 2)
@@ -37,7 +38,7 @@ class Tormentor(BaseCallback):
             self.samples.append((memory_mib(learner), descriptors))
             pool = self.training_env.unwrapped.pool
             number = len(self.recoveries) % 2
-            ((pid,),) = pool.call("apply", lambda _: os.getpid(), own={number: (pool.shards[number][:1],)})
+            ((pid,),) = pool.call(Worker.apply, lambda _: os.getpid(), own={number: (pool.shards[number][:1],)})
             threading.Timer(0.01, psutil.Process(pid).kill).start()
             self.killed_at = time.monotonic()
 

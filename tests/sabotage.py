@@ -5,9 +5,11 @@ import signal
 
 import numpy as np
 import psutil
+import torch
 from toys import Spy
 
 from gymwire.envs.examples.ledger import wrong_rows
+from gymwire.workers.worker import Worker
 
 
 class Saboteur(Spy):
@@ -21,7 +23,7 @@ class Saboteur(Spy):
         super()._on_rollout_start()
         if len(self.weights) in self.at:
             worker = psutil.Process(
-                self.training_env.unwrapped.pool.call("apply", lambda _: os.getpid(), own={0: ([0],)})[0][0]
+                self.training_env.unwrapped.pool.call(Worker.apply, lambda _: os.getpid(), own={0: ([0],)})[0][0]
             )
             simulators = [child for child in worker.children() if "ledger" in child.cmdline()]
             (worker if self.victim == "worker" else simulators[0]).send_signal(self.signal)
@@ -44,6 +46,20 @@ def check_replay_buffer(buffer):
     return int((dones & (buffer.observations[:size, :, 1] < 19)).sum())
 
 
+@torch.no_grad()
+def values_after(policy, buffer, after):
+    rows, state = torch.tensor(after).flatten(0, 1), ()
+    if hasattr(buffer, "hidden_states_vf"):
+        stored = (
+            torch.tensor(part).transpose(0, 1).flatten(1, 2)
+            for part in (buffer.hidden_states_vf, buffer.cell_states_vf)
+        )
+        goes_on = 1 - torch.tensor(buffer.episode_starts).reshape(1, -1, 1)
+        before = torch.tensor(buffer.observations).flatten(0, 1)
+        state = policy.lstm_critic(before[None], tuple(part * goes_on for part in stored))[1], torch.zeros(len(rows))
+    return policy.predict_values(rows, *state).numpy().reshape(after.shape[:2])
+
+
 def check_rollout_buffers(seen):
     """The buffer holds no next observation, so the rewards must show that the right one was bootstrapped from."""
     policy, cuts = seen.model.policy, 0
@@ -53,9 +69,7 @@ def check_rollout_buffers(seen):
         after = np.stack([before[..., 0], before[..., 1] + 1, choices], -1).astype(np.float32)
         ended = np.vstack([buffer.episode_starts[1:] == 1, following["dones"]])
         terminated = (before[..., 1] == 19) & (before[..., 0] % 2 == 0)
-        values = (
-            policy.predict_values(policy.obs_to_tensor(after.reshape(-1, 3))[0]).detach().numpy().reshape(ended.shape)
-        )
+        values = values_after(policy, buffer, after)
         rewards = buffer.rewards - (ended & ~terminated) * seen.model.gamma * values
         assert not wrong_rows(before, choices, rewards, after, terminated, ended).any()
         np.testing.assert_array_equal(buffer.episode_starts, before[..., 1] == 0)

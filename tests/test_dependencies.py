@@ -28,7 +28,7 @@ def requirements(lines):
 
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 RUNTIME = requirements(PYPROJECT["project"]["dependencies"])
-DEVELOPMENT = RUNTIME | requirements([*EXTRAS["s3"], *EXTRAS["dev"]])
+DEVELOPMENT = RUNTIME | requirements([*EXTRAS["contrib"], *EXTRAS["s3"], *EXTRAS["dev"]])
 PEERS = requirements((ROOT / "benchmarks/peers.txt").read_text().splitlines())
 CONSTRAINTS = requirements((ROOT / "constraints.txt").read_text().splitlines())
 TESTED = {name: Version(pin.version) for name, (pin,) in CONSTRAINTS.items()}
@@ -66,7 +66,7 @@ def undeclared(files, declared, neighbours=()):
 
 
 def test_the_source_imports_only_its_dependencies():
-    assert not undeclared(files_in(*SOURCE_FOLDERS), RUNTIME)
+    assert not undeclared(files_in(*SOURCE_FOLDERS), RUNTIME | requirements(EXTRAS["contrib"]))
 
 
 def test_the_tests_import_only_what_the_dev_extra_installs():

@@ -9,6 +9,8 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch.utils.checkpoint import checkpoint
@@ -143,7 +145,7 @@ class Spy(BaseCallback):
             raise RuntimeError("a bug in a callback")
 
     def _on_step(self):
-        names = ("rewards", "dones", "infos", "new_obs", "actions", "buffer_actions", "clipped_actions")
+        names = ("rewards", "dones", "infos", "new_obs", "actions", "buffer_actions", "clipped_actions", "action_masks")
         seen = {name: copy.deepcopy(self.locals[name]) for name in names if name in self.locals}
         filled = self.model.rollout_buffer.pos if "rollout_buffer" in self.locals else 0
         self.steps.append({**seen, "counts": (self.n_calls, self.num_timesteps, filled, self.model.policy.training)})
@@ -186,29 +188,26 @@ class Branching(BaseFeaturesExtractor):
 
 
 class Quirky(BaseFeaturesExtractor):
-    """One linear layer, used in a way that `quirk` names."""
+    """One linear layer, used in a way that `quirk` names. Its code names nothing but torch."""
 
     def __init__(self, observation_space, quirk=None):
         super().__init__(observation_space, 3)
-        self.quirk, self.calls, self.layer = quirk, 0, torch.nn.Linear(3, 3)
+        self.quirk, self.calls, self.history, self.layer = quirk, 0, [], torch.nn.Linear(3, 3)
         self.dropout = torch.nn.Dropout(0.1 if quirk == "dropout" else 0)
         self.register_buffer("mean", torch.zeros(3))
-        self.history, self.rng = [], np.random.default_rng(0)
 
     def forward(self, x):
         match self.quirk if self.training else None:
             case "counts":
                 self.calls += 1
                 x = x * min(self.calls / 10, 1)
-            case "draws" if random.random() < 0.3:
+            case "draws" if torch.rand(()) < 0.3:
                 return x
-            case "draws alone":
-                x = x * (1 if self.rng.random() < 0.99 else 0.5)
             case "appends":
                 self.history.append(len(x))
                 x = x * (1 if len(self.history) < 20 else 0.5)
             case "reads a weight":
-                x = x * float(np.exp(100 * self.layer.bias.detach().numpy()[0]).clip(0.5, 2))
+                x = x * float((1 + 100 * self.layer.bias.detach().numpy()[0]).clip(0.5, 2))
             case "assigns a buffer":
                 self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
             case "assigns a weight":
@@ -220,3 +219,79 @@ class Quirky(BaseFeaturesExtractor):
         if self.quirk == "undefined on zeros":
             x = x / x.abs().sum(1, keepdim=True)
         return self.dropout(self.layer(x - self.mean))
+
+
+class Drawing(Quirky):
+    """Draws from Python's generator, or from one of its own."""
+
+    def __init__(self, observation_space, quirk=None):
+        super().__init__(observation_space)
+        self.rng = np.random.default_rng(0) if quirk == "draws alone" else None
+
+    def forward(self, x):
+        return super().forward(x * (1 if (self.rng or random).random() < 0.7 else 0.5))
+
+
+class Gated(Dice):
+    """Dice on which only some actions are legal. `by` says how it tells: "method", "info" or "nested" in its info."""
+
+    def __init__(self, observed="vector", played="discrete", render_mode=None, by="method"):
+        super().__init__(observed, played, render_mode)
+        self.by, self.sizes = by, {"discrete": [3], "multi": [3, 2], "binary": [2, 2, 2]}[played]
+        if by == "method":
+            self.action_masks = lambda: np.concatenate(self.legal)
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed, options=options)
+        return observation, info | self._draw()
+
+    def step(self, action):
+        assert all(legal[pick] for legal, pick in zip(self.legal, np.ravel(action), strict=True)), "an illegal action"
+        *outcome, info = super().step(action)
+        return *outcome, info | self._draw()
+
+    def _draw(self):
+        self.legal = [self.np_random.permutation(size) <= self.np_random.integers(size) for size in self.sizes]
+        masks = {"info": np.concatenate(self.legal).astype(np.int8), "nested": tuple(self.legal)}
+        return {"action_mask": masks[self.by]} if self.by in masks else {}
+
+
+class Recall(gymnasium.Env):
+    """Shows a side once, and pays 1 for naming it `delay` steps later. Without memory that is a coin toss."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.age = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.side - 1, 0]), {}
+
+    def step(self, action):
+        self.age += 1
+        is_over = self.age > self.delay
+        return np.float32([0, self.age == self.delay]), float(is_over and action == self.side), is_over, False, {}
+
+
+class OwnPPO(PPO):
+    """Collects in its own way, so it runs in lock-step."""
+
+    def collect_rollouts(self, *arguments, **keywords):
+        return super().collect_rollouts(*arguments, **keywords)
+
+
+class OwnDQN(DQN):
+    def _sample_action(self, *arguments):
+        return super()._sample_action(*arguments)
+
+
+class OwnRecurrentPPO(RecurrentPPO):
+    def collect_rollouts(self, *arguments, **keywords):
+        return super().collect_rollouts(*arguments, **keywords)
+
+
+class OwnMaskablePPO(MaskablePPO):
+    def collect_rollouts(self, *arguments, **keywords):
+        return super().collect_rollouts(*arguments, **keywords)

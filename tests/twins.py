@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from toys import Dice
 
-from gymwire.train.learners.build import LEARNERS
+from gymwire.train.learners.fragment_learner import updater_for
 
 ON = {"n_steps": 20, "batch_size": 16, "n_epochs": 2, "ent_coef": 0.01, "clip_range": LinearSchedule(0.05, 0.01, 1)}
 
@@ -32,7 +32,7 @@ def twins(stock_class, observed, played, settings):
     }
     settings["policy_kwargs"] = {**SMALL, **settings.get("policy_kwargs", {})}
     policy = "MultiInputPolicy" if observed in ("parts", "dict") else "MlpPolicy"
-    stock, ours = (cls(policy, env, seed=1, **copy.deepcopy(settings)) for cls in (stock_class, LEARNERS[stock_class]))
+    stock, ours = (stock_class(policy, env, seed=1, **copy.deepcopy(settings)) for _ in range(2))
     for model in (stock, ours):
         model.set_logger(Logger(None, []))
     stock.train = lambda **_: None
@@ -42,7 +42,7 @@ def twins(stock_class, observed, played, settings):
     setattr(ours, name, copy.deepcopy(getattr(stock, name)))
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     stock.logger.dump()
-    ours.start_tracing()
+    ours.updater = updater_for(ours, may_be_changed=True, traced=True)
     return stock, ours
 
 

@@ -2,41 +2,27 @@
 
 import contextlib
 import os
-import re
-import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import gymnasium
-import torch
-from greenlet import getcurrent, greenlet
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
-from ..envs.adapters.fitting import Fitted
-from ..envs.env import Env
-from ..envs.errors import GymwireError, brief
+from ..envs.adapters.masks import MaskLayout
+from ..envs.env import Env, has_legal_actions
+from ..envs.errors import GymwireError, IllegalAction, brief
 from ..envs.imports import guarded_by
 from ..envs.messages import Observe
-from ..envs.recipe import EnvRecipe, apply_wrapper
+from ..envs.recipe import EnvRecipe
 from ..envs.spaces.schema import Schema, schema_of
-from ..envs.spaces.storage import load_space
-from ..workers.acting.actor import Actor, ActorPlan, Probe, Weights
-from ..workers.batches import allocate, setter
-from ..workers.policies.weight_source import RecentObservations, WeightSource
-from ..workers.randomness import seeded_globally
-from .config.algorithm import Algorithm, SpacesOnlyEnv
-from .learners.build import build_model, is_built_in
+from ..workers.acting.actor import Actor, ActorPlan, Weights
+from ..workers.acting.probe import Probe
+from ..workers.policies.weight_source import WeightSource
 from .runs.locating import policy_file
 from .runs.project import enter_project
 from .runs.saved import archives
-from .runs.saved.card import layout_of, recipe_of, with_secrets
+from .runs.saved.card import recipe_of, with_secrets
 from .runs.saved.compatibility import check_messages
-from .runs.saved.trust import RECORDERS, PolicyPartsOnly
-
-# A policy that will not train needs none of these, so the code that they name is never run.
-_FOR_TRAINING = ("learning_rate", "clip_range", "clip_range_vf", "action_noise")
-_FOR_BUFFERS = ("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
+from .runs.saved.rebuilding import Rebuilt, rebuild
+from .runs.saved.trust import PolicyPartsOnly
+from .wrapped_episode import WrappedEpisode
 
 
 def load_policy(
@@ -63,52 +49,23 @@ def load_policy(
         return Policy(rebuild(file, card), recipe)
 
 
-class Rebuilt(NamedTuple):
-    """A stored policy as an SB3 model, with the fitting of its spaces and observations to check its actors on."""
-
-    model: Any
-    fitted: Fitted
-    sample: RecentObservations
-
-
-def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
-    """Built from its card and its seed, given its data, and checked."""
-    section = {
-        key: value
-        for key, value in card["algo"].items()
-        if key not in _FOR_BUFFERS and not (key in _FOR_TRAINING and isinstance(value, dict))
-    }
-    algorithm, fitted = Algorithm(section), Fitted(SpacesOnlyEnv(*map(load_space, card["spaces"])), layout_of(card))
-    shell = SpacesOnlyEnv(fitted.observation_space, fitted.action_space).vectorised()
-    # It will not train, so it needs no buffer worth the name.
-    small = {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
-    changes = small if issubclass(algorithm.cls, OffPolicyAlgorithm) else {}
-    threads, seed = torch.get_num_threads(), archives.seed_of(file)
-    with seeded_globally(seed), warnings.catch_warnings(action="ignore"):
-        model = build_model(algorithm, shell, card["normalize"], None, "cpu", **changes)
-    model.seed = seed
-    torch.set_num_threads(threads)
-    observations, _ = archives.load_policy(file, model)
-    if observations is None:
-        shell.observation_space.seed(0)
-        observations = allocate(shell.observation_space, 1)
-        setter(observations)(0, shell.observation_space.sample())
-    return Rebuilt(model, fitted, RecentObservations(observations))
-
-
 class Policy:
-    """Always takes its most likely action. It follows one episode at a time, so give each thread its own."""
+    """A trained policy that always takes its most likely action.
+
+    It follows one episode at a time, so give each thread its own.
+    """
 
     def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None) -> None:
         self.model, self._fitted = rebuilt.model, rebuilt.fitted
-        weights = WeightSource(self.model, 1, is_built_in(self.model), rebuilt.sample, self._deploy).weights()
+        weights = WeightSource(self.model, 1, rebuilt.recent, self._deploy).weights()
         self._actor.load(weights)
-        self._show = setter(self._actor.observations)
+        self._actor.noise[:] = 0
+        self._mask_layout = MaskLayout(self._fitted.env.action_space) if self._actor.plan.mask_width else None
+        self._mask: Any = None
         typed = recipe and recipe.typed_class()
         self._schema = schema_of(typed) if typed else None
-        self._wrapped = None
-        if self._schema and recipe and recipe.wrappers:
-            self._wrapped = _WrappedEpisode(recipe, self._schema)
+        self._env = recipe.unconnected_env() if recipe and has_legal_actions(typed) else None
+        self._wrapped = WrappedEpisode(recipe, self._schema) if self._schema and recipe and recipe.wrappers else None
         self.reset()
 
     def _deploy(self, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
@@ -117,23 +74,41 @@ class Policy:
 
     def reset(self) -> None:
         """Call it before each new episode. It matters with several observe types, wrappers or a recurrent policy."""
-        self._actor.starts[0], self._actor.noise[0] = True, 0
+        self._starts_episode = True
         if self._schema:
             self._encode = self._schema.episode_encoder()
         if self._wrapped:
             self._wrapped.restart(self._choose)
 
-    def act(self, observe: Any) -> Any:
-        """A typed Action for a typed Observe. For a plain Gymnasium env, an action for an observation."""
-        if not self._schema:
+    def act(self, observe: Any, mask: Any = None) -> Any:
+        """A typed Action for a typed Observe. For a plain Gymnasium env, an action for an observation.
+
+        A masked policy asks the Env's `legal_actions`. Where there is none, give the env's action mask as `mask`.
+        """
+        if mask is not None and not self._mask_layout:
+            raise GymwireError("This policy cannot keep to a mask. Train it with algo=maskable_ppo.")
+        self._mask, schema = mask, self._schema
+        if not schema:
             return self._choose(observe)
-        observation = self._encode(self._own(observe, self._schema))
-        return self._schema.decode(self._wrapped.act(observation) if self._wrapped else self._choose(observation))
+        observe = self._own(observe, schema)
+        if self._env and mask is None:
+            self._mask = schema.mask(self._env, observe)
+        observation = self._encode(observe)
+        action = schema.decode(self._wrapped.act(observation) if self._wrapped else self._choose(observation))
+        if self._wrapped and schema.moves and mask is None and not schema.moves.allows(self._mask, action):
+            raise IllegalAction(f"The wrappers chose {brief(action)}, which is not legal for {brief(observe)}.")
+        return action
 
     def _choose(self, observation: Any) -> Any:
-        actor = self._actor
-        self._show(0, self._fitted.observation(observation))
+        actor, layout = self._actor, self._mask_layout
+        if layout and self._mask is None:
+            raise GymwireError(
+                "This policy needs to know the legal actions. Give the env's mask, as in act(observation, mask)."
+            )
+        mask = layout.fit(self._mask, observation) if layout else None
+        actor.show(0, self._fitted.observation(observation), mask, self._starts_episode)
         actor.act((0,))
+        self._starts_episode = False
         return self._fitted.action(actor.for_env(actor.actions[0]))
 
     @staticmethod
@@ -149,43 +124,3 @@ class Policy:
             if isinstance(observe, own)
             else own.model_validate(observe.model_dump(mode="json"), by_name=True, by_alias=False)
         )
-
-
-class _WrappedEpisode(gymnasium.Env):
-    """The training's wrappers, driven from the inside.
-
-    Wrappers pull: they call `step` and wait for an observation. Here observations are pushed. So the episode runs
-    in a greenlet, and this innermost env hands each action to the caller and sleeps until the next observation.
-    """
-
-    def __init__(self, recipe: EnvRecipe, schema: Schema) -> None:
-        self.observation_space, self.action_space = schema.spaces()
-        limit = recipe.max_episode_steps
-        self._stack = gymnasium.wrappers.TimeLimit(self, limit) if limit else self
-        for wrapper in recipe.wrappers:
-            path = wrapper.get("_target_") if isinstance(wrapper, dict) else wrapper
-            if re.split("[.:]", str(path))[-1] not in RECORDERS:
-                self._stack = apply_wrapper(wrapper, self._stack)
-
-    def restart(self, choose: Callable[[Any], Any]) -> None:
-        self._choose = choose
-        self._episode: greenlet | None = None
-
-    def act(self, observation: Any) -> Any:
-        self._episode = self._episode or greenlet(self._run)
-        self._episode.parent = getcurrent()
-        return self._episode.switch(observation)
-
-    def _run(self, first: Any) -> None:
-        self._first = first
-        observation, _ = self._stack.reset()
-        while True:
-            observation = self._stack.step(self._choose(observation))[0]
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        super().reset(seed=seed)
-        return self._first, {}
-
-    def step(self, action: Any) -> Any:
-        caller: Any = getcurrent().parent
-        return caller.switch(action), 0.0, False, False, {}

@@ -1,8 +1,10 @@
 """Evaluating a policy on the workers, and summing the episodes up."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ import numpy as np
 from ..workers.acting.actor import Weights
 from ..workers.acting.eval_episodes import MAX_TRIES, EvalEpisode
 from ..workers.acting.evaluator import EvalTerms
+from ..workers.policies.probing import RecentObservations
+from ..workers.policies.weight_source import WeightSource
 from ..workers.pool import Pool
+from ..workers.worker import Worker
 from ..workers.worlds.scores import ScoreUnit
 from .config.settings import Settings
 
@@ -18,14 +23,14 @@ from .config.settings import Settings
 class Score:
     """An evaluation's episodes, in the unit that is the run's once they are counted."""
 
-    def __init__(self, trials: Sequence[EvalEpisode], unit: ScoreUnit) -> None:
-        outcomes = [trial.outcome for trial in trials if trial.outcome]
+    def __init__(self, episodes: Sequence[EvalEpisode], unit: ScoreUnit) -> None:
+        outcomes = [episode.outcome for episode in episodes if episode.outcome]
         for outcome in outcomes:
             unit.note(outcome)
         self.is_wrappers = unit.is_wrappers()
         self.rewards = [unit.score(outcome) for outcome in outcomes]
-        self.unfinished = [trial.seed for trial in trials if not trial.outcome]
-        self.endless = [trial.outcome for trial in trials if trial.outcome and trial.endless]
+        self.unfinished = [episode.seed for episode in episodes if not episode.outcome]
+        self.endless = [episode.outcome for episode in episodes if episode.outcome and episode.endless]
         count = len(outcomes)
         self.mean = statistics.fmean(self.rewards) if count else None
         self.length = statistics.fmean(outcome.length for outcome in outcomes) if count else None
@@ -86,5 +91,26 @@ def step_limit(settings: Settings) -> int:
     return max(settings.env.time_limit() or 0, settings.eval.max_steps)
 
 
-def score(pool: Pool, weights: Weights, settings: Settings, unit: ScoreUnit, borrows: bool, is_last: bool) -> Score:
-    return Score(pool.evaluate(weights, settings.eval.seeds(), EvalTerms(step_limit(settings), borrows, is_last)), unit)
+@dataclass
+class Scorer:
+    """The evaluator of policies on a pool, with the run's seeds. `borrows` says whether it uses the training envs."""
+
+    pool: Pool
+    settings: Settings
+    unit: ScoreUnit
+    recent: RecentObservations
+    borrows: bool
+
+    def score(self, model: Any, is_last: bool) -> Score:
+        """`is_last` if no training follows."""
+        terms = EvalTerms(step_limit(self.settings), self.borrows, is_last)
+        return Score(self.pool.evaluate(self._deploy(model), self.settings.eval.seeds(), terms), self.unit)
+
+    def film(self, model: Any) -> bytes | None:
+        """An MP4 of the first seed's episode, or None if the env does not render."""
+        arguments = self._deploy(model), step_limit(self.settings)
+        return self.pool.call(Worker.film, *arguments, own={0: (self.settings.eval.seed,)}, setup=True)[0]
+
+    def _deploy(self, model: Any) -> Weights:
+        """To actors that take one observation at a time, so that no score depends on how the replicas are grouped."""
+        return WeightSource(model, 1, self.recent, functools.partial(self.pool.deploy, "evaluation")).weights()

@@ -31,6 +31,10 @@ def take(batch: Batch, index: Any) -> Batch:
     return each(lambda array: array[index], batch)
 
 
+def count_rows(batch: Batch) -> int:
+    return len(next(iter(by_key(batch).values())))
+
+
 def join(batches: list[Batch], axis: int = 0) -> Batch:
     return batches[0] if len(batches) == 1 else each(lambda *arrays: np.concatenate(arrays, axis), *batches)
 

@@ -1,4 +1,4 @@
-"""The learner's handle on all the workers. It calls them together and replaces those that die."""
+"""All the workers of a run."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -8,17 +8,19 @@ import cloudpickle
 import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
-from .acting.actor import ActorPlan, Probe, Weights
-from .acting.collector import Fragment, Request
+from .acting.actor import ActorPlan, Weights
+from .acting.collector import FragmentRequest
 from .acting.eval_episodes import EvalEpisode
 from .acting.evaluator import EvalTerms
+from .acting.fragments import Fragment
+from .acting.probe import Probe
 from .acting.scheduler import TimeSpent
 from .acting.validation import bad_observation
 from .batches import Batch, join
 from .hosts.base import Host, NoRoom, Placement, PoolListener, WorkerLost
 from .hosts.local_host import LocalHost
 from .hosts.session import is_private
-from .worker import Role, WorkerStatus
+from .worker import Role, Worker, WorkerMethod, WorkerStatus
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
 from .worlds.replica import Fault
@@ -34,11 +36,18 @@ RESERVATION_S = 5
 
 
 class Pool:
-    """Needs a Ray session, unless `placement.count` is 0."""
+    """The learner's handle on all the workers: calls them together, and replaces those that die.
 
-    def __init__(self, spec: ReplicaSpec, replicas: int, placement: Placement, listener: PoolListener) -> None:
+    Needs a Ray session, unless `placement.count` is 0. `remote_host` is the class of the workers' hosts, which by
+    default suits the session.
+    """
+
+    def __init__(
+        self, spec: ReplicaSpec, replicas: int, placement: Placement, listener: PoolListener, remote_host: Any = None
+    ) -> None:
         self.replicas, self.layout = replicas, spec.layout
         self._spec, self._placement, self._listener = spec, placement, listener
+        self._remote_host = remote_host
         self._count = placement.count_for(replicas)
         shares = np.array_split(np.arange(replicas), max(self._count, 1))
         self.shards = [range(share[0], share[-1] + 1) for share in shares]
@@ -46,7 +55,7 @@ class Pool:
         self.generations = [0] * len(self.shards)
         self._silence_s = spec.recipe.deadline_s() + GRACE_S
         # What a new worker must be told before it can take another's place.
-        self._setup: dict[str, tuple[Any, ...]] = {"seed_globals": ()} if self._count else {}
+        self._setup: dict[WorkerMethod, tuple[Any, ...]] = {Worker.seed_globals: ()} if self._count else {}
         self._actor_plans: dict[Role, ActorPlan] = {}
         self._journals = [CallJournal() for _ in range(replicas)]
         self._hosts: list[Host] = []
@@ -54,7 +63,7 @@ class Pool:
             self._hosts += (self._new_host(number, placement) for number in range(len(self.shards)))
             self.places = [host.ready() for host in self._hosts]
             self.observation_space, self.action_space = self._set_up(range(len(self.shards)))
-            self._is_typed: bool = self.ask_one("is_typed")
+            self._is_typed: bool = self.ask_one(Worker.is_typed)
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerLost):
@@ -63,9 +72,9 @@ class Pool:
 
     def begin(self) -> None:
         """Connect, and start the first episodes."""
-        self.call("begin", setup=True)
+        self.call(Worker.begin, setup=True)
         self._spec = self._spec._replace(proven=True)
-        self._setup["begin"] = ()
+        self._setup[Worker.begin] = ()
 
     def addresses(self, whole: bool) -> list[str]:
         """For each replica, a text that is the same as another's if they are sent to the same place."""
@@ -83,51 +92,55 @@ class Pool:
         watched_index = next((index for index, address in enumerate(addresses) if counts[address] > 1), 0)
 
         def turn(watched: Move | None, others: Move | None) -> MoveResult | None:
-            sights = self.call("move", watched_index, watched, others, setup=True)
-            return next((sight for sight in sights if sight is not None), None)
+            results = self.call(Worker.move, watched_index, watched, others, setup=True)
+            return next((result for result in results if result is not None), None)
 
         verdict = judge(turn, self.is_connected)
-        self.call("rewind")
+        self.call(Worker.rewind)
         return verdict
 
     def judge_process(self) -> WorldVerdict:
         """Whether an env that is alone in its process could have a second one beside it. Call it before `begin`."""
-        verdict = self.ask_one("judge_process")
-        self.call("rewind")
+        verdict = self.ask_one(Worker.judge_process)
+        self.call(Worker.rewind)
         return verdict
 
     def is_connected(self) -> bool:
-        return self.ask_one("is_connected")
+        return self.ask_one(Worker.is_connected)
 
     def has_wrappers(self) -> bool:
         """Whether any lie outside the place where episodes are measured."""
-        return self.ask_one("has_wrappers")
+        return self.ask_one(Worker.has_wrappers)
+
+    def has_masks(self) -> bool:
+        """Whether the envs say which actions are legal. Call it after `begin`."""
+        return self.ask_one(Worker.has_masks)
 
     def learning_wrapper(self) -> str | None:
-        return self.ask_one("learning_wrapper")
+        return self.ask_one(Worker.learning_wrapper)
 
     def observe(self) -> Batch:
-        observations = join(self.call("observe", setup=True))
-        if found := bad_observation(observations, self.observation_space, leading=1):
-            raise ProtocolError(f"Replica {found[0][0]}: {found[1]}")
+        observations = join(self.call(Worker.observe, setup=True))
+        if found := bad_observation(observations, self.observation_space):
+            raise ProtocolError(f"Replica {found.row}: {found.problem}")
         return observations
 
     def deploy(self, role: Role, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
         """Whether every worker's actor for the role, made from this plan, agrees with the probe."""
         if self._actor_plans.get(role) is not plan:
-            self.call("install", role, plan, setup=True)
+            self.call(Worker.install, role, plan, setup=True)
             self._actor_plans[role] = plan
-        return all(self.call("agrees", role, weights, probe))
+        return all(self.call(Worker.agrees, role, weights, probe))
 
-    def collect(self, request: Request) -> tuple[Fragment, TimeSpent]:
+    def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
         """A fragment of all replicas, and where the average worker's time went."""
-        fragments, times = zip(*self.call("collect", request), strict=True)
+        fragments, times = zip(*self.call(Worker.collect, request), strict=True)
         return Fragment.merge(fragments), TimeSpent(*(sum(part) / len(part) for part in zip(*times, strict=True)))
 
     def confirm_pairing(self) -> None:
         """Raise `UnaskedFrame` unless every open connection's replies have answered their own requests."""
         if self._is_typed:
-            self.call("confirm_pairing")
+            self.call(Worker.confirm_pairing)
 
     def confirm_pairing_after_failure(self) -> None:
         """The same when a call has been given up. A worker that is lost has taken its connections with it."""
@@ -135,7 +148,7 @@ class Pool:
             for host in self._hosts:
                 host.interrupt()
             everyone = dict.fromkeys(range(len(self.shards)), ())
-            self._exchange("confirm_pairing", (), everyone, self._silence_s, lambda _, loss: loss)
+            self._exchange(Worker.confirm_pairing, (), everyone, self._silence_s, lambda _, loss: loss)
 
     def evaluate(self, weights: Weights, seeds: Sequence[int], terms: EvalTerms) -> list[EvalEpisode]:
         """Which replica plays a seed does not depend on the number of workers."""
@@ -143,14 +156,14 @@ class Pool:
             number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
             for number, shard in enumerate(self.shards)
         }
-        shares = self.call("evaluate", weights, terms, own=own, setup=True)
-        return sorted((trial for trials in shares for trial in trials), key=lambda trial: trial.seed)
+        shares = self.call(Worker.evaluate, weights, terms, own=own, setup=True)
+        return sorted((episode for episodes in shares for episode in episodes), key=lambda episode: episode.seed)
 
     def on_envs(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for each of these replicas. An `EnvCall` is made again on any env that replaces theirs."""
         shares = {number: [index for index in indices if index in shard] for number, shard in enumerate(self.shards)}
         own = {number: (share,) for number, share in shares.items() if share}
-        results = self.call("call_envs" if isinstance(function, EnvCall) else "apply", function, own=own)
+        results = self.call(Worker.call_envs if isinstance(function, EnvCall) else Worker.apply, function, own=own)
         if isinstance(function, EnvCall) and self._count and function.may_change_env():
             # The caller may go on changing the arguments.
             kept = cloudpickle.loads(cloudpickle.dumps(function))
@@ -161,19 +174,19 @@ class Pool:
             found.update(zip(share, values, strict=True))
         return [found[index] for index in indices]
 
-    def ask_one(self, method: str) -> Any:
+    def ask_one(self, method: WorkerMethod) -> Any:
         """For what all workers would answer alike."""
         return self.call(method, own={0: ()}, setup=True)[0]
 
     def call(
         self,
-        method: str,
+        method: WorkerMethod,
         *shared: Any,
         own: Mapping[int, tuple[Any, ...]] | None = None,
         setup: bool = False,
         repeatable: bool = True,
     ) -> list[Any]:
-        """`Worker.method(*shared, *own[number])` on the workers that `own` names, or on all.
+        """`method(worker, *shared, *own[number])` on the workers that `own` names, or on all.
 
         The replacement of a lost worker gets the call again. If it is not `repeatable`, its result is a fault.
         """
@@ -203,7 +216,7 @@ class Pool:
 
     def _exchange(
         self,
-        method: str,
+        method: WorkerMethod,
         shared: tuple[Any, ...],
         own: Mapping[int, tuple[Any, ...]],
         silence_s: float,
@@ -241,7 +254,7 @@ class Pool:
         from .hosts.ray_host import RayHost
         from .hosts.socket_host import SocketHost
 
-        host = SocketHost if is_private() else RayHost
+        host = self._remote_host or (SocketHost if is_private() else RayHost)
         return host(number, self.shards[number], placement, self._listener, replaces=self.generations[number] > 0)
 
     def _set_up(self, numbers: Sequence[int]) -> Any:
@@ -254,8 +267,11 @@ class Pool:
             )
             for number in numbers
         }
-        spaces = self._exchange("start", (), starts, silence_s)[0]
-        for method, arguments in (*self._setup.items(), *(("install", each) for each in self._actor_plans.items())):
+        spaces = self._exchange(Worker.start, (), starts, silence_s)[0]
+        for method, arguments in (
+            *self._setup.items(),
+            *((Worker.install, each) for each in self._actor_plans.items()),
+        ):
             self._exchange(method, arguments, dict.fromkeys(numbers, ()), silence_s)
         return spaces
 

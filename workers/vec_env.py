@@ -20,6 +20,7 @@ from .batches import join
 from .hosts.base import Placement, PoolListener
 from .hosts.session import ray_session
 from .pool import Pool
+from .worker import Worker
 from .worlds.calls import EnvCall
 from .worlds.scores import Outcome, ScoreUnit, add_episode
 from .worlds.spec import ReplicaSpec
@@ -29,7 +30,7 @@ CONFIRM_EVERY_S = 30
 
 
 class PoolVecEnv(VecEnv):
-    """Behaves as a `DummyVecEnv` of `Monitor`s does, over a pool that somebody else closes."""
+    """A pool that somebody else closes, as a VecEnv that behaves as a `DummyVecEnv` of `Monitor`s does."""
 
     def __init__(self, pool: Pool, unit: ScoreUnit) -> None:
         self.pool, self._unit, self._started = pool, unit, time.time()
@@ -44,7 +45,7 @@ class PoolVecEnv(VecEnv):
 
     def reset(self) -> VecEnvObs:
         shares = self._by_worker(self._seeds, self._options)
-        observations, infos = zip(*self.pool.call("reset", own=shares, setup=True), strict=True)
+        observations, infos = zip(*self.pool.call(Worker.reset, own=shares, setup=True), strict=True)
         self.reset_infos = [info for share in infos for info in share]
         self._reset_seeds()
         self._reset_options()
@@ -63,7 +64,7 @@ class PoolVecEnv(VecEnv):
         in_step, self._in_step = self._in_step, None
         if in_step != self.pool.generations:
             raise ConnectionFault("A worker was replaced since the last step, and its episodes are lost", "worker")
-        steps = self.pool.call("step", own=self._by_worker(self._actions), repeatable=False)
+        steps = self.pool.call(Worker.step, own=self._by_worker(self._actions), repeatable=False)
         for step in steps:
             if isinstance(step, ConnectionFault):
                 raise step
@@ -84,6 +85,8 @@ class PoolVecEnv(VecEnv):
         return self.env_method("render") if self.render_mode == "rgb_array" else [None] * self.num_envs
 
     def has_attr(self, attr_name: str) -> bool:
+        if self._fits_masks(attr_name):
+            return self.pool.has_masks()
         return all(self._apply(lambda env: env.has_wrapper_attr(attr_name), None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
@@ -93,6 +96,9 @@ class PoolVecEnv(VecEnv):
         self._apply(EnvCall(attr_name, (value,), {}, assigns=True), indices)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if self._fits_masks(method_name):
+            masks = [mask for share in self.pool.call(Worker.masks) for mask in share]
+            return [masks[index] for index in self._get_indices(indices)]
         return self._apply(EnvCall(method_name, args, kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
@@ -104,6 +110,10 @@ class PoolVecEnv(VecEnv):
             return isinstance(env, gymnasium.Wrapper) and (isinstance(env, wrapper_class) or is_wrapped(env.env))
 
         return self._apply(is_wrapped, indices)
+
+    def _fits_masks(self, name: str) -> bool:
+        """Where the spaces are fitted to SB3, so are the masks, whichever way the env gives them."""
+        return name == "action_masks" and self.pool.layout is not None
 
     def _by_worker(self, *rows: Any) -> dict[int, tuple[Any, ...]]:
         shards = enumerate(self.pool.shards)

@@ -1,7 +1,6 @@
 """A worker: a range of replicas, and all that the learner can ask of them. It knows nothing of Ray."""
 
 import contextlib
-import copy
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,27 +10,31 @@ import numpy as np
 from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault
-from .acting.actor import Actor, ActorPlan, Probe, Weights
-from .acting.collector import Collector, Fragment, Request
+from .acting.actor import Actor, ActorPlan, Weights
+from .acting.collector import Collector, FragmentRequest
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
+from .acting.fragments import Fragment
+from .acting.probe import Probe
 from .acting.scheduler import Scheduler, TimeSpent
-from .batches import Batch, allocate, setter
+from .batches import Batch
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
+from .worlds.lock_step import VectorStep, observations_of, step_together
 from .worlds.process_settings import ProcessSettings
 from .worlds.replica import Fault, Replica
-from .worlds.scores import Outcome
 from .worlds.simulators import Simulator
 from .worlds.spec import ReplicaSpec
 from .worlds.stack import noting_connects
 
 # Each has an actor of its own.
 Role = Literal["training", "evaluation"]
+# A method of `Worker`, such as `Worker.collect`.
+WorkerMethod = Callable[..., Any]
 
 
 class WorkerStatus(NamedTuple):
-    """What has happened since the learner last heard."""
+    """A worker's report of what has happened since the learner last heard."""
 
     faults: Sequence[Fault] = ()
     # By simulator.
@@ -44,19 +47,9 @@ class WorkerStatus(NamedTuple):
     moved: Mapping[int, str] = {}
 
 
-class Step(NamedTuple):
-    """One lock-step row of each replica."""
-
-    observations: Batch
-    rewards: np.ndarray
-    dones: np.ndarray
-    infos: list[dict[str, Any]]
-    reset_infos: list[dict[str, Any]]
-    # For each replica whose env has ended an episode of its own.
-    outcomes: list[Outcome | None]
-
-
 class Worker:
+    """A range of replicas, with their actors and simulators. Each public method is a call that the pool can make."""
+
     def __init__(self, number: int, indices: range, check: Callable[[], None]) -> None:
         self.number, self.indices, self._check = number, indices, check
         self.replicas: list[Replica] = []
@@ -77,7 +70,7 @@ class Worker:
         self.replicas = [self._replica(spec, index, shared, f"replica-{index}") for index in self.indices]
         for replica, journal in zip(self.replicas, journals, strict=False):
             replica.journal = journal
-        self._collector = Collector(self.replicas)
+        self._collector = Collector(self.replicas, self._scheduler)
         self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of)
         self._map(Replica.ready, self.replicas)
         return self.replicas[0].env.observation_space, self.replicas[0].env.action_space
@@ -94,22 +87,20 @@ class Worker:
     def observe(self) -> Batch:
         """What each replica's next action answers."""
         self._map(Replica.begin, [replica for replica in self.replicas if replica.observation is None])
-        batch = allocate(self.replicas[0].env.observation_space, len(self.replicas))
-        store = setter(batch)
-        for row, replica in enumerate(self.replicas):
-            store(row, replica.observation)
-        return batch
+        return observations_of(self.replicas)
 
     def install(self, role: Role, plan: ActorPlan) -> None:
-        self._actors[role] = Actor(plan, len(self.indices))
+        old, new = self._actors.get(role), Actor(plan, len(self.indices))
+        if old and old.states.shape == new.states.shape:
+            # The episodes go on.
+            new.states[:] = old.states
+        self._actors[role] = new
 
     def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
         return self._actors[role].agrees(weights, probe)
 
-    def collect(self, request: Request) -> tuple[Fragment, TimeSpent]:
-        actor = self._actors["training"]
-        times = self._scheduler.run(self._collector.start(actor, request), actor.act)
-        fragment = self._collector.finish()
+    def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
+        fragment, times = self._collector.collect(self._actors["training"], request)
         self._has_reward = self._has_reward or bool(fragment.rewards.any())
         return fragment, times
 
@@ -123,7 +114,7 @@ class Worker:
             return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
 
     def prepare_lending(self) -> None:
-        self._evaluator.note_habits()
+        self._evaluator.note_fingerprints()
         self.rewind()
 
     def film(self, weights: Weights, max_steps: int, seed: int) -> bytes | None:
@@ -144,8 +135,8 @@ class Worker:
     def move(self, watched_index: int, watched: Move | None, others: Move | None) -> MoveResult | None:
         """This worker's part in a turn of the test for a shared world."""
         moves = {row: watched if index == watched_index else others for row, index in enumerate(self.indices)}
-        sights = self._make_moves(self.replicas, {row: move for row, move in moves.items() if move})
-        return sights.get(watched_index - self.indices.start)
+        results = self._make_moves(self.replicas, {row: move for row, move in moves.items() if move})
+        return results.get(watched_index - self.indices.start)
 
     def judge_process(self) -> WorldVerdict:
         """Whether a second env in this process has a world of its own, for a worker that has only one."""
@@ -174,17 +165,19 @@ class Worker:
         """Whether the envs' worlds are outside the process. For a plain env, that may take a reset to see."""
         replica = self.replicas[0]
         if self._is_connected is None:
-            self._is_connected = replica.ready().is_connected() or None
-        if self._is_connected is None:
-            with noting_connects() as addresses:
-                self._make_moves([replica], {0: Move(True, 0)})
-            replica.rewind()
-            self._is_connected = bool(addresses) or replica.ready().is_connected()
+            self._is_connected = replica.ready().is_connected() or self._connects_to_reset(replica)
         return self._is_connected
 
     def is_typed(self) -> bool:
         """Also where `env.id` names a function that returns a typed Env's adapter."""
         return bool(self.replicas[0].ready().typed)
+
+    def has_masks(self) -> bool:
+        """Whether the envs say which actions are legal. Call it in an episode."""
+        with contextlib.suppress(ConnectionFault):
+            return self.replicas[0].has_mask()
+        # Only asking for a mask can have failed.
+        return True
 
     def has_wrappers(self) -> bool:
         return self.replicas[0].ready().meter is not None
@@ -196,31 +189,13 @@ class Worker:
         self._scheduler.map(lambda row: self.replicas[row].begin(seeds[row], options[row]), range(len(self.replicas)))
         return self.observe(), [replica.reset_info for replica in self.replicas]
 
-    def step(self, actions: Sequence[Any]) -> Step | ConnectionFault:
-        """As SB3's DummyVecEnv of Monitors does it. A fault is returned once its replica is back."""
-        rewards, dones = np.zeros(len(self.replicas), np.float32), np.zeros(len(self.replicas), bool)
+    def step(self, actions: Sequence[Any]) -> VectorStep | ConnectionFault:
+        step = step_together(self.replicas, actions, self._scheduler.map)
+        self._has_reward = self._has_reward or (isinstance(step, VectorStep) and bool(step.rewards.any()))
+        return step
 
-        def step(row: int) -> dict[str, Any] | ConnectionFault:
-            replica = self.replicas[row]
-            try:
-                rewards[row], terminated, truncated, info = replica.step(actions[row])
-            except ConnectionFault as fault:
-                replica.begin()
-                return ConnectionFault(f"Replica {replica.index} lost its episode: {fault}", fault.kind)
-            info = {**info, "TimeLimit.truncated": truncated and not terminated}
-            if terminated or truncated:
-                dones[row] = True
-                info = copy.deepcopy({**info, "terminal_observation": replica.observation})
-                replica.begin()
-            return info
-
-        infos = self._scheduler.map(step, range(len(self.replicas)))
-        self._has_reward = self._has_reward or bool(rewards.any())
-        outcomes = [replica.tally.take() for replica in self.replicas]
-        fault = next((info for info in infos if isinstance(info, ConnectionFault)), None)
-        return fault or Step(
-            self.observe(), rewards, dones, infos, [each.reset_info for each in self.replicas], outcomes
-        )
+    def masks(self) -> list[np.ndarray]:
+        return self._scheduler.map(lambda row: self.replicas[row].mask(), range(len(self.replicas)))
 
     def apply(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for some of this worker's replicas. Its exceptions reach the caller as they are."""
@@ -248,6 +223,12 @@ class Worker:
                 replica.close()
         finally:
             self._stop_simulators(self._simulators)
+
+    def _connects_to_reset(self, replica: Replica) -> bool:
+        with noting_connects() as addresses:
+            self._make_moves([replica], {0: Move(True, 0)})
+        replica.rewind()
+        return bool(addresses) or replica.ready().is_connected()
 
     def _map(self, method: Callable[[Replica], Any], replicas: Sequence[Replica]) -> None:
         if replicas:

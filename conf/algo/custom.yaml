@@ -1,2 +1,2 @@
-# Chosen by algo=module.Class. Any SB3-compatible algorithm runs in lock-step on the workers.
+# Chosen by algo=module.Class.
 _target_: ???

@@ -1,10 +1,12 @@
 """The `gymwire` command, with a module for each of its subcommands."""
 
 import importlib.metadata
+import signal
 import sys
 from pathlib import Path
 
 from ...envs.errors import suggest
+from ...workers.allocator import keep_freed_memory
 from .usage import COMMANDS, usage
 
 
@@ -16,12 +18,15 @@ def main(command: str | None = None) -> None:
         return print(importlib.metadata.version("gymwire"))
     asks_for_help = bool({"-h", "--help"} & set(arguments))
     if command is None or asks_for_help:
+        # A reader such as `head` may leave early.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         print(usage(command))
         if arguments and not asks_for_help:
             print(f"\nThere is no command {arguments[0]}. {suggest(arguments[0], COMMANDS)}")
         sys.exit(0 if asks_for_help else 2)
     # `python train/run.py` puts train/ on the path, where our modules would hide the user's of the same name.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parents[1]]
+    keep_freed_memory()
     sys.exit(run(command, arguments))
 
 

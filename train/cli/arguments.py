@@ -1,22 +1,28 @@
 """The command line of `train`, which `check`, `play` and `submit` share."""
 
 import argparse
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from hydra.core.override_parser.types import Override
+from omegaconf import OmegaConf
 
+from ...envs.env import has_legal_actions
 from ...envs.errors import GymwireError
 from ...envs.redaction import redact
 from ..config.compose import compose
 from ..config.job_config import JobConfig
 from ..config.overrides import expand_sweeps, parse
+from ..config.settings import DEFAULT_ALGORITHM, MASKED_ALGORITHM
 
 
 @dataclass
 class Arguments:
+    """A command line, split into overrides and flags."""
+
     overrides: list[Override]
     multirun: bool
     show_config: bool
@@ -25,10 +31,29 @@ class Arguments:
     def configs(self, lenient: bool = False) -> list[JobConfig]:
         """One for each run."""
         jobs = expand_sweeps(self.overrides) if self.multirun else [self.overrides]
-        return [JobConfig(compose(job, self.config_name), lenient, other_keys=("resume", "experiment")) for job in jobs]
+        return [self._config(job, lenient) for job in jobs]
+
+    def _config(self, overrides: list[Override], lenient: bool) -> JobConfig:
+        """An Env with `legal_actions` gets masked PPO in place of PPO, unless the command names an algorithm."""
+        composed, other_keys = compose(overrides, self.config_name), ("resume", "experiment")
+        config = JobConfig(composed, lenient, other_keys)
+        is_named = any(each.key_or_group in ("algo", "algo._target_") for each in overrides)
+        if is_named or config.settings.algo["_target_"] != DEFAULT_ALGORITHM or not _has_legal_actions(config):
+            return config
+        OmegaConf.update(composed, "algo._target_", MASKED_ALGORITHM)
+        return JobConfig(composed, lenient, other_keys)
+
+
+def _has_legal_actions(config: JobConfig) -> bool:
+    # An env that fails to load is reported by the checks that follow.
+    with contextlib.suppress(Exception):
+        return has_legal_actions(config.settings.env.typed_class())
+    return False
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises, where argparse would print and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise GymwireError(f"{redact(message)}. Write settings as key=value, or see --help.")
 

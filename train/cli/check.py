@@ -1,6 +1,7 @@
 """`gymwire check`: try an env and a config without training, and list every problem."""
 
 import contextlib
+import itertools
 import time
 import warnings
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from ...workers.pool import Pool
 from ...workers.tracebacks import describe_bug
 from ...workers.worker import Worker
 from ...workers.worlds.isolation import WorldVerdict
-from ...workers.worlds.replica import Replica
+from ...workers.worlds.replica import NO_MASK, Replica
 from ...workers.worlds.spec import ReplicaSpec
 from ..cluster.worlds import SHARED_PROCESS, SHARED_WORLD
 from ..config.preflight import build_callbacks, check_device, check_workers, check_wrappers, users_code
@@ -37,6 +38,8 @@ ENDLESS = (
 
 
 class Checker:
+    """One try of a config, and the problems that it has shown."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # By their first words, so that one cause is not listed once for each episode.
@@ -44,6 +47,10 @@ class Checker:
         self._replies: list[float] = []
         self._rewarded, self._slowest_reset_s = False, 0.0
         self._spaces: Any = None
+        # Whether the env has given a mask of legal actions, once it is known, and why one could not be used.
+        self._has_mask: bool | None = None
+        self._mask_problem: GymwireError | None = None
+        self._seeds = itertools.count(settings.seed)
 
     def note(self, problem: str) -> None:
         self.problems.setdefault(problem.partition("(got")[0][:80], problem)
@@ -71,12 +78,20 @@ class Checker:
             self._check_algorithm()
 
     def _check_algorithm(self) -> None:
-        from ..config.algorithm import Algorithm, SpacesOnlyEnv
+        from ..config.algorithm import Algorithm
+        from ..config.spaces_only import SpacesOnlyEnv
 
         algorithm = Algorithm(self.settings.algo)
         if self._spaces:
+            algorithm.check_legal_actions(self.settings.env.typed_class())
             algorithm.check_fit(SpacesOnlyEnv(*self._spaces))
             say(f"{algorithm.name} fits these spaces.")
+        if algorithm.honours_masks and self._has_mask is False:
+            raise GymwireError(NO_MASK)
+        if self._has_mask and not algorithm.honours_masks:
+            say(f"{algorithm.name} ignores the env's action mask. With algo=maskable_ppo, it holds.")
+        elif self._mask_problem:
+            raise self._mask_problem
 
     def _check_env(self) -> None:
         with users_code("env.id"):
@@ -125,7 +140,6 @@ class Checker:
                 )
 
     def _play(self, replica: Replica) -> None:
-        replica.env.action_space.seed(self.settings.seed)
         endings = set()
         if self.settings.env.typed_class():
             say(f"Waiting for the first frame. A reply may take {self.settings.env.deadline_s():g} s (env.timeout_s).")
@@ -158,8 +172,9 @@ class Checker:
         started = time.monotonic()
         while replica.length < MAX_STEPS and time.monotonic() - started < MAX_S:
             self._check_observation(replica)
-            action, asked = replica.env.action_space.sample(), time.perf_counter()
             try:
+                self._check_mask(replica)
+                action, asked = replica.random_action(next(self._seeds)), time.perf_counter()
                 reward, terminated, truncated, _ = replica.step(action)
             except ConnectionFault:
                 return "cut by a fault"
@@ -173,6 +188,14 @@ class Checker:
         if replica.length >= MAX_STEPS and not self.settings.env.time_limit():
             self.note(ENDLESS)
         return UNFINISHED
+
+    def _check_mask(self, replica: Replica) -> None:
+        self._has_mask = self._has_mask or replica.has_mask()
+        try:
+            if self._has_mask:
+                replica.mask()
+        except GymwireError as problem:
+            self._mask_problem = self._mask_problem or problem
 
     def _check_observation(self, replica: Replica) -> None:
         space = replica.env.observation_space

@@ -2,13 +2,12 @@
 
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
 from ...envs.errors import GymwireError
 from ...envs.redaction import REDACTED, redact
-from ...workers.acting.actor import Weights
-from ...workers.pool import Pool
 from ...workers.worlds.scores import ScoreUnit
 from ..cluster.connect import open_pool
 from ..cluster.worlds import evaluation_borrows
@@ -22,15 +21,19 @@ from ..runs.logs.fault_log import FaultLog
 from ..runs.project import enter_project
 from ..runs.saved.card import layout_of, with_secrets
 from ..runs.saved.compatibility import check_messages, check_spaces
-from ..scoring import score, step_limit
 from ..signals import StopSignals
 from .display import say, show_table
+
+if TYPE_CHECKING:
+    from ..scoring import Scorer
 
 # Replicas overlap without Ray, and the cluster that trained the policy may be gone.
 _HERE = ("workers.count=0", "ray.address=null", "storage=null", "~workers.resources", "~workers.labels")
 
 
 class Options(Section):
+    """The arguments of `evaluate` that are not settings of the run."""
+
     run: str = Field(description="the run folder or its URL")
     policy: str = "last"
     output: str | None = None
@@ -67,24 +70,23 @@ def main(words: list[str]) -> int:
             enter_project(settings.env, about["project"], stack)
         check_workers(settings, not settings.ray.address)
 
-        from ...workers.policies.weight_source import evaluation_weights
-        from ..learners.build import is_built_in
-        from ..policy import rebuild
         from ..runs.saved import archives
+        from ..runs.saved.rebuilding import rebuild
+        from ..scoring import Scorer
 
         card = with_secrets(archives.read(file), {})
         lacking = {key for key, value in leaves(card["algo"], "algo") if REDACTED in str(value)}
         card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
         check_messages(card, settings.env)
         check_env(settings.env.for_evaluation(), not settings.ray.address)
-        model, _, sample = rebuild(file, card)
+        model, _, recent = rebuild(file, card)
         faults = FaultLog()
         pool, config = open_pool(config, layout_of(card), faults, StopSignals(), stack, evaluates=True)
         check_spaces(card, pool)
         check_wrappers(pool.learning_wrapper(), is_stored=True)
-        weights = evaluation_weights(model, is_built_in(model), sample, pool)
         unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)
-        result = score(pool, weights, settings, unit, borrows, is_last=True)
+        scorer = Scorer(pool, settings, unit, recent, borrows)
+        result = scorer.score(model, is_last=True)
 
         row = (redact(options.run), name_of(file), f"{card['steps']:,}", result, f"{result.length or 0:,.1f}")
         show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
@@ -95,7 +97,7 @@ def main(words: list[str]) -> int:
             say(f"Summary: {output / 'summary.json'}")
         if options.video and not settings.env.typed_class():
             place = output or (Path() if "://" in options.run else folder.path)
-            _film(pool, weights, settings, place / f"video-{card['steps']}.mp4")
+            _film(scorer, model, place / f"video-{card['steps']}.mp4")
         return 0 if result.mean is not None else 1
 
 
@@ -109,10 +111,9 @@ def _for_evaluating(config: JobConfig, names_replicas: bool) -> JobConfig:
     return changed
 
 
-def _film(pool: Pool, weights: Weights, settings: Settings, path: Path) -> None:
+def _film(scorer: "Scorer", model: Any, path: Path) -> None:
     try:
-        film = pool.call("film", weights, step_limit(settings), own={0: (settings.eval.seed,)}, setup=True)[0]
-        if film:
+        if film := scorer.film(model):
             with replacing(path) as file:
                 file.write(film)
             say(f"Video: {path}")

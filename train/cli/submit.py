@@ -15,6 +15,7 @@ from pydantic import Field
 
 from ...envs.errors import GymwireError
 from ...envs.scrubbing import printable
+from ...workers.internals.ray_internals import job_client
 from ..cluster.shipping import shipment
 from ..config.overrides import parse, take
 from ..config.preflight import build_callbacks, preflight
@@ -30,6 +31,8 @@ STOP_S = 120
 
 
 class Options(Section):
+    """The arguments of `submit` that are not those of `train`."""
+
     address: str = Field(pattern=r"^https?://", description="the cluster's dashboard, as http://HEAD:8265")
     detach: bool = False
 
@@ -73,7 +76,6 @@ def _client(address: str) -> Any:
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         os.environ.pop(name, None)
     from ray.exceptions import AuthenticationError
-    from ray.job_submission import JobSubmissionClient
 
     @contextlib.contextmanager
     def explained() -> Iterator[None]:
@@ -87,16 +89,10 @@ def _client(address: str) -> Any:
         except (OSError, RuntimeError, ValueError) as error:
             raise GymwireError(f"No Ray dashboard answers at address={address}: {error}") from None
 
-    class Client(JobSubmissionClient):
-        def _do_request(self, *args: Any, **kwargs: Any) -> Any:
-            """Ray's requests have no deadline."""
-            with explained():
-                return super()._do_request(*args, timeout=(10, REQUEST_S), **kwargs)
-
     for handler in logging.getLogger("ray").handlers:
         handler.setLevel(logging.ERROR)
     with explained():
-        return Client(address)
+        return job_client(address, REQUEST_S, explained)
 
 
 async def _stream(client: Any, job: str) -> None:

@@ -111,6 +111,7 @@ def _train(
     from ..runs.recorder import RunRecorder
     from ..runs.saved import archives
     from ..runs.saved.card import layout_of
+    from .progress import ProgressReport
 
     card = archives.read(resumed) if resumed else None
     with contextlib.ExitStack() as stack:
@@ -123,15 +124,16 @@ def _train(
         if config is not asked:
             algorithm, callbacks = preflight(config.settings), build_callbacks(config.settings)
         check_wrappers(pool.learning_wrapper(), is_stored=bool(card))
-        keeper = RunRecorder(config, folder, mirror, resumed)
+        recorder = RunRecorder(config.settings, config.for_storing(), folder, mirror, resumed)
         # Before the logs close, so that the faults which the workers still have to tell reach them.
-        stack.callback(keeper.close)
+        stack.callback(recorder.close)
         stack.callback(pool.close)
-        summary, score = Job(config.settings, algorithm, callbacks, pool, faults, signals, keeper).run()
+        job = Job(config.settings, algorithm, callbacks, pool, recorder, faults, signals)
+        summary, score = job.run(lambda learner: [ProgressReport(job, learner)])
         show_summary(summary)
         if score:
             say("\n".join([f"Score: {score}", *score.caveats()]))
         say(f"Run folder: {folder.shown}")
-        keeper.upload()
+        recorder.upload()
     say(f"Next: {command_line('evaluate', f'run={redact(mirror.url) if mirror else folder.shown}')}")
     return summary

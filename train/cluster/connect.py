@@ -1,7 +1,6 @@
 """From settings to running workers."""
 
 import contextlib
-import importlib
 import sys
 import threading
 
@@ -21,14 +20,17 @@ from .worlds import safe_replicas
 def join_ray(settings: Settings, stack: contextlib.ExitStack) -> None:
     if not settings.workers.count_for(settings.env.replicas):
         return
-    # torch imports this with the first optimiser. It takes a second, and starting Ray is mostly waiting.
-    preload = threading.Thread(target=importlib.import_module, args=["torch._dynamo"], daemon=True)
+    preload = None
     if "torch" in sys.modules:
+        from ...workers.internals.torch_internals import import_what_optimisers_need
+
+        # Starting Ray is mostly waiting.
+        preload = threading.Thread(target=import_what_optimisers_need, daemon=True)
         preload.start()
     ships = settings.ray.address and not inside_ray_job()
     with shipment(settings) if ships else contextlib.nullcontext() as folder:
         stack.enter_context(ray_session(settings.ray.address, folder))
-    if preload.ident:
+    if preload:
         preload.join()
 
 

@@ -1,11 +1,11 @@
 """Making sure that each replica has a world of its own, and choosing where evaluation may run."""
 
+import logging
 from collections import Counter
 
 from ...envs.errors import GymwireError
 from ...workers.pool import Pool
 from ...workers.worlds.isolation import WorldVerdict
-from ..cli.display import say
 from ..config.settings import Settings
 
 SHARED_WORLD = (
@@ -16,6 +16,8 @@ SHARED_PROCESS = (
     "The replicas share a world: what one env sees depends on what the others in its process do. Set env.replicas=1, "
     "or give each a process of its own with as many workers.count as env.replicas."
 )
+
+log = logging.getLogger(__name__)
 
 
 def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
@@ -32,10 +34,10 @@ def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
         return pool.replicas
     doubt = f"Whether each connection gets a world of its own is {verdict.value}."
     if not were_asked_for:
-        say(f"{doubt} Going on with env.replicas={distinct}. For more, set env.replicas={pool.replicas}.")
+        log.info(f"{doubt} Going on with env.replicas={distinct}. For more, set env.replicas={pool.replicas}.")
         return distinct
     if verdict is WorldVerdict.DISTURBED:
-        say(f"{doubt} If they share one, this run is nonsense: set env.replicas={distinct}.", error=True)
+        log.warning(f"{doubt} If they share one, this run is nonsense: set env.replicas={distinct}.")
     return pool.replicas
 
 

@@ -1,30 +1,36 @@
 """The `algo` section, checked against the algorithm's own signature."""
 
 import copy
+import importlib.util
 import inspect
 import math
+import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-import gymnasium
 import numpy as np
-import stable_baselines3
 from gymnasium import spaces
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
+from ...envs.env import Env, has_legal_actions
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.imports import NotFound, instantiate, locate
 from ...envs.spaces.arrays import MIN_IMAGE_SIDE, is_image
+from ...workers.internals.sb3_internals import WITHOUT_SETUP
+from ...workers.libraries import extends_contrib
 from .settings import plainly
+from .spaces_only import SpacesOnlyEnv
 
-BUILT_IN = {name: getattr(stable_baselines3, name) for name in ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG")}
+NO_CONTRIB = "{} comes with sb3-contrib, which is not installed: run pip install 'sb3-contrib==2.9.*'."
 
+_CORE = (PPO, A2C, DQN, SAC, TD3, DDPG)
 _SET_ELSEWHERE = {
     "seed": "Set seed.",
     "device": "Set device.",
@@ -40,27 +46,27 @@ _RANGES = {
 }
 
 
-class SpacesOnlyEnv(gymnasium.Env):
-    """Only the spaces of an env, for building a model that will not step it."""
-
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-
-    def vectorised(self) -> VecEnv:
-        """Two of them, since PPO refuses a rollout of a single step."""
-        return DummyVecEnv([lambda: self, lambda: copy.copy(self)])
-
-
 class Algorithm:
+    """An algorithm's class, with the arguments that the config gives it."""
+
     def __init__(self, section: dict[str, Any]) -> None:
-        self.section = section
+        self.section, target = section, str(section["_target_"])
+        if target.startswith("sb3_contrib") and not importlib.util.find_spec("sb3_contrib"):
+            raise GymwireError(NO_CONTRIB.format(re.split("[.:]", target)[-1]))
         try:
-            self.cls: Any = locate(str(section["_target_"]))
+            self.cls: Any = locate(target)
         except NotFound as error:
             raise GymwireError(f"algo: {error}") from None
         if not (isinstance(self.cls, type) and issubclass(self.cls, BaseAlgorithm)):
             raise GymwireError(f"algo: {section['_target_']} is not a Stable-Baselines3 algorithm.")
-        self.name = self.cls.__name__
+        self.name, self.honours_masks = self.cls.__name__, extends_contrib(self.cls, "MaskablePPO")
+        if inspect.isabstract(self.cls):
+            raise GymwireError(f"algo: {self.name} cannot run, since it lacks {min(self.cls.__abstractmethods__)}.")
+        if extends_contrib(self.cls, "ARS"):
+            raise GymwireError(
+                f"algo: {self.name} cannot run here. It plays whole episodes with many policies of its own, and "
+                "Gymwire's workers act with one."
+            )
         self._given = {
             key: value for key, value in section.items() if key not in ("_target_", "policy", "action_noise")
         }
@@ -84,17 +90,23 @@ class Algorithm:
                 arguments.setdefault("gradient_steps", default.default * env.num_envs)
         return arguments
 
+    def check_legal_actions(self, typed: type[Env] | None) -> None:
+        if typed and has_legal_actions(typed) and not self.honours_masks:
+            raise GymwireError(
+                f"{self.name} cannot keep to {typed.__name__}.legal_actions. Use algo=maskable_ppo, the default for it."
+            )
+
     def check_fit(self, shell: SpacesOnlyEnv) -> None:
         if not _accepts(self.cls, shell):
-            others = ", ".join(f"algo={name.lower()}" for name, cls in BUILT_IN.items() if _accepts(cls, shell))
+            others = ", ".join(f"algo={cls.__name__.lower()}" for cls in _CORE if _accepts(cls, shell))
             raise GymwireError(f"{self.name} cannot output actions in {shell.action_space}. These can: {others}.")
         env = shell.vectorised()
         with warnings.catch_warnings(action="ignore"):
-            self.construct(self.cls, env=env, _init_setup_model=False, **self.arguments(env))
+            self.construct(env=env, **WITHOUT_SETUP, **self.arguments(env))
 
-    def construct(self, cls: Callable[..., BaseAlgorithm], **arguments: Any) -> Any:
+    def construct(self, **arguments: Any) -> Any:
         try:
-            return cls(**arguments)
+            return self.cls(**arguments)
         except (AssertionError, ValueError, NotImplementedError, MemoryError) as error:
             raise GymwireError(f"{self.name} refuses these algo settings: {error}") from None
 
@@ -127,7 +139,7 @@ def _fits_cnn(observed: spaces.Space) -> bool:
 
 def _accepts(cls: Any, shell: SpacesOnlyEnv) -> bool:
     try:
-        cls(object, shell.vectorised(), _init_setup_model=False)
+        cls(object, shell.vectorised(), **WITHOUT_SETUP)
     except AssertionError as error:
         return "action spaces" not in str(error)
     except TypeError:

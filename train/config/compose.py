@@ -2,59 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import GroupDefault
 from hydra.core.override_parser.types import Override
-from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...envs.errors import GymwireError, suggest
 from .groups import options
+from .hydra_internals import config_loader
 from .overrides import apply, parse, value_of
 from .settings import DEFAULT_ALGORITHM
 
 DEFAULT_ENV, DEFAULT_TUNING = "cartpole_ws", "tuning/ppo_cartpole"
 
 
-class _UserFiles(FileConfigSource):
-    """The user's conf/."""
-
-    primary: ClassVar[str]
-
-    @staticmethod
-    def scheme() -> str:
-        return "userfile"
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        result = super().load_config(config_path)
-        # Hydra overlooks a `# @package` line that follows a byte order mark, as Windows editors write one.
-        result.header = self._get_header_dict(
-            Path(self.path, self._normalize_file_name(config_path)).read_text("utf-8-sig")
-        )
-        is_primary = self._normalize_file_name(config_path) == self._normalize_file_name(self.primary)
-        if is_primary and isinstance(result.config, DictConfig) and "defaults" not in result.config:
-            # An experiment can override only a group that is listed.
-            result.config.defaults = ["_self_", {"algo": None}, {"env": None}, {"experiment": None}]
-        return result
-
-
 def is_group(override: Override) -> bool:
-    return (
-        "." not in override.key_or_group
-        and not isinstance(override._value, dict | list)
-        and bool(options(override.key_or_group))
-    )
+    is_nested = not override.is_sweep_override() and isinstance(override.value(), dict | list)
+    return "." not in override.key_or_group and not is_nested and bool(options(override.key_or_group))
 
 
 def compose(overrides: Sequence[Override], name: str = "config") -> DictConfig:
@@ -128,16 +97,7 @@ def _choice(group: str, value: object) -> str | None:
 
 def _load(name: str, choices: dict[str, str | None]) -> tuple[DictConfig, dict[str, Any]]:
     """The config, and the file that was chosen from each group."""
-    # Hydra's public API can only search another folder after the primary one, and the user's must come first.
-    version.setbase("1.3")
-    setup_globals()
-    search_path = create_config_search_path("pkg://gymwire.conf")
-    user_folder = Path("conf").resolve()
-    if user_folder.is_dir():
-        _UserFiles.primary = name
-        SourcesRegistry.instance().register(_UserFiles)
-        search_path.prepend("user", f"userfile://{user_folder}")
-    loader = ConfigLoaderImpl(search_path)
+    loader = config_loader(name)
     try:
         primary = loader.repository.load_config(name)
         defaults = (primary and primary.defaults_list) or ()

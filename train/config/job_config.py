@@ -19,13 +19,14 @@ from ...envs.scrubbing import SECRETS, SHORTEST, holds_secret
 from .compose import is_group
 from .interpolations import FROM_VARIABLE, secrets_in_variables, without_literal_secrets
 from .overrides import apply
-from .settings import Settings, fields_of, validate
+from .settings import Settings, StoredConfig, fields_of, validate
 
 
 class JobConfig:
-    """`lenient` leaves an interpolation that cannot be resolved here, for a job that will run elsewhere.
+    """A composed config, with its validated `settings`.
 
-    The sections in `unused` may lack their secrets.
+    `lenient` leaves an interpolation that cannot be resolved here, for a job that will run elsewhere. The sections
+    in `unused` may lack their secrets.
     """
 
     def __init__(
@@ -83,6 +84,9 @@ class JobConfig:
     def stored(self) -> str:
         """YAML with every default filled in, `${...}` as it was written, and no secret."""
         return OmegaConf.to_yaml(self._stored_values())
+
+    def for_storing(self) -> StoredConfig:
+        return StoredConfig(self.stored(), *map(self.standalone, ("algo", "env.wrappers", "env.kwargs")))
 
     def standalone(self, section: str) -> Any:
         """A section for storing apart from the rest: resolved, except where that would show a secret."""

@@ -1,6 +1,7 @@
 """All that can be known to be wrong with a job before Ray starts or anything connects."""
 
 import contextlib
+import logging
 import os
 import shutil
 import warnings
@@ -14,11 +15,12 @@ from ...envs.imports import NotFound, instantiate
 from ...envs.spaces.schema import schema_of
 from ...workers.hosts.session import inside_ray_job
 from ...workers.tracebacks import describe_bug
-from ..cli.display import say
 from .settings import EnvSettings, Settings
 
 if TYPE_CHECKING:
     from .algorithm import Algorithm
+
+log = logging.getLogger(__name__)
 
 
 def preflight(settings: Settings, here: bool = True) -> "Algorithm":
@@ -27,9 +29,11 @@ def preflight(settings: Settings, here: bool = True) -> "Algorithm":
     check_workers(settings, on_this_machine)
     found = check_env(settings.env, on_this_machine, settings.layout())
 
-    from .algorithm import Algorithm, SpacesOnlyEnv
+    from .algorithm import Algorithm
+    from .spaces_only import SpacesOnlyEnv
 
     algorithm = Algorithm(settings.algo)
+    algorithm.check_legal_actions(settings.env.typed_class())
     if found:
         algorithm.check_fit(SpacesOnlyEnv(*found))
     if here:
@@ -86,10 +90,9 @@ def check_wrappers(learning_wrapper: str | None, is_stored: bool = False) -> Non
             f"{problem} What it learns would differ between replicas and be missing from the saved policy. "
             "Take it out, and set normalize=true."
         )
-    say(
+    log.warning(
         f"{problem} What it had learned was not stored, so the policy sees other inputs than it was trained on, and "
-        "its score is not to be trusted. Train again without the wrapper and with normalize=true.",
-        error=True,
+        "its score is not to be trusted. Train again without the wrapper and with normalize=true."
     )
 
 

@@ -1,7 +1,7 @@
 """Every setting, with its type, default and meaning."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticUndefined
@@ -11,24 +11,32 @@ from ...envs.errors import GymwireError, brief, suggest
 from ...envs.recipe import ENDPOINT_KEYS, EnvRecipe
 from ...workers.hosts.base import Placement
 
-DEFAULT_ALGORITHM = "stable_baselines3.PPO"
+DEFAULT_ALGORITHM, MASKED_ALGORITHM = "stable_baselines3.PPO", "sb3_contrib.MaskablePPO"
 _CONNECTION_KEYS = [f"env.connection.{key}" for key in ENDPOINT_KEYS]
 
 
 class Section(BaseModel):
+    """A group of settings, which refuses keys that it does not know."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class EnvSettings(EnvRecipe):
+    """The `env` section."""
+
     id: str = Field(description=EnvRecipe.model_fields["id"].description)  # pyright: ignore
     replicas: int = Field(default=8, ge=1, le=65_536, description="environments in total, shared among the workers")
 
 
 class RaySettings(Section):
+    """The `ray` section."""
+
     address: str | None = Field(default=None, description="a running cluster to use (null: start a private one)")
 
 
 class EvalSettings(Section):
+    """The `eval` section."""
+
     episodes: int = Field(default=20, ge=0, le=1_000_000, description="episodes per evaluation (0: none)")
     every: int = Field(default=0, ge=0, description="steps between evaluations (0: only at the end)")
     seed: int = Field(default=1_000_000, ge=0, description="the first episode's seed; the others count up from it")
@@ -42,11 +50,15 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """The `checkpoint` section."""
+
     every_s: float = Field(default=60, ge=0, description="seconds between checkpoints")
     keep: int = Field(default=3, ge=1, description="how many of the newest to keep")
 
 
 class Settings(Section):
+    """The whole config of a job."""
+
     env: EnvSettings
     algo: dict[str, Any] = Field(
         default={"_target_": DEFAULT_ALGORITHM}, description="algo.<name> is any argument of the SB3 algorithm"
@@ -81,6 +93,15 @@ class Settings(Section):
         is_stock_extractor = extractor is None or "stable_baselines3" in str(extractor)
         is_stock_policy = str(self.algo.get("policy") or "Cnn").startswith(("Cnn", "MultiInput"))
         return "stock" if is_stock_extractor and is_stock_policy else "own"
+
+
+class StoredConfig(NamedTuple):
+    """A config without its secrets: all of it as YAML, and the sections that a saved policy holds."""
+
+    text: str
+    algo: dict[str, Any]
+    wrappers: list[Any]
+    kwargs: dict[str, Any]
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -1,1 +1,1 @@
-"""SB3's algorithms, fed by the workers' fragments."""
+"""SB3's algorithms, with their buffers filled from the workers' fragments."""

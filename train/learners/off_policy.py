@@ -1,8 +1,9 @@
-"""Filling SB3's ReplayBuffer from fragments."""
+"""Filling a replay buffer from fragments."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -10,17 +11,40 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from ...workers.batches import Batch, each, setter, take
-from .feed import Fed, Rows
-from .replay_buffers import mark_cut
+from ...workers.batches import Batch, take
+from ...workers.internals.sb3_internals import AlgorithmInternals, keep_one_action_noise, replace_methods
+from ...workers.libraries import extends_contrib, is_stock
+from .announcer import Announcer
+from .fragment_source import FragmentSource
+from .replay_buffers import ReplayWriter, Transitions
+from .rollout import Rollout
 
 # Warm-up does not depend on the weights, so it is fetched in fragments of up to this many transitions.
 WARM_UP_TRANSITIONS = 256
 
 
-class OffPolicyLearner(Fed, OffPolicyAlgorithm):
-    # A fetched fragment with its raw observations before and after each step, and the next step to store.
-    _rows: tuple[Rows, Batch, Batch, int] | None = None
+class _FetchedStep(NamedTuple):
+    """A step of a rollout, with the env's own observations before and after it."""
+
+    rollout: Rollout
+    step: int
+    before: Batch
+    after: Batch
+
+
+class ReplayFiller:
+    """An off-policy algorithm's `collect_rollouts`, whose steps come from the workers."""
+
+    def __init__(self, model: OffPolicyAlgorithm, source: FragmentSource, announcer: Announcer) -> None:
+        self._model: Any = model
+        self._internals, self._source, self._announcer = AlgorithmInternals(model), source, announcer
+        self._writer = ReplayWriter(model.replay_buffer)
+        self._fetched: Iterator[_FetchedStep] = iter(())
+        self._is_greedy = isinstance(model, DQN) or extends_contrib(type(model), "QRDQN")
+        if not is_stock(type(self._writer.buffer).add) or getattr(model.replay_buffer, "copy_info_dict", False):
+            source.wants_infos = True
+        replace_methods(model, collect_rollouts=self.collect_rollouts)
+        keep_one_action_noise(model)
 
     def collect_rollouts(
         self,
@@ -32,58 +56,65 @@ class OffPolicyLearner(Fed, OffPolicyAlgorithm):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        if self.feed.has_callbacks:
-            self.policy.set_training_mode(False)
+        model, internals = self._model, self._internals
+        if self._source.is_observed:
+            model.policy.set_training_mode(False)
         callback.on_rollout_start()
+        if replay_buffer is not self._writer.buffer:
+            self._writer = ReplayWriter(replay_buffer)
         steps = episodes = 0
         while should_collect_more_steps(train_freq, steps, episodes):
-            wanted = train_freq.frequency - steps if train_freq.unit == TrainFrequencyUnit.STEP else 1
-            rows, before, after, step = self._rows or self._fetch(wanted, replay_buffer)
-            self._rows = (rows, before, after, step + 1) if step + 1 < len(rows.dones) else None
-            steps += 1
-
-            actions, more = rows.fragment.actions[step], {}
-            if self.feed.has_callbacks:
-                sent = self.policy.unscale_action(actions) if self.policy.squash_output else actions
-                more = {"actions": sent, "buffer_actions": actions, "replay_buffer": replay_buffer}
-                more |= {"num_collected_steps": steps, "num_collected_episodes": episodes, "train_freq": train_freq}
-            infos = self.feed.announce(rows, step, callback, **more)
-            if infos is None:
-                return RolloutReturn(steps * self.n_envs, episodes, continue_training=False)
+            if not (fetched := next(self._fetched, None)):
+                wanted = train_freq.frequency - steps if train_freq.unit == TrainFrequencyUnit.STEP else 1
+                self._fetched = self._fetch(wanted, steps, learning_starts)
+                continue
+            rollout, step, before, after = fetched
+            actions, infos, steps = rollout.actions[step], rollout.infos(step), steps + 1
+            if self._source.wants_infos:
+                more = {"actions": model.policy.unscale_action(actions) if model.policy.squash_output else actions}
+                more |= {"buffer_actions": actions, "replay_buffer": replay_buffer, "train_freq": train_freq}
+                more |= {"num_collected_steps": steps, "num_collected_episodes": episodes}
+                if not self._announcer.announce(rollout, step, infos, callback, **more):
+                    return RolloutReturn(steps * model.n_envs, episodes, continue_training=False)
+            else:
+                self._announcer.count(rollout, step)
 
             # The buffer holds raw values, and normalises them when it is sampled.
-            rewards = (rows.fragment if self._vec_normalize_env else rows).rewards[step]
-            replay_buffer.add(take(before, step), take(after, step), actions, rewards, rows.dones[step], infos)
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            self._on_step()
-            for _ in rows.completions.get(step, ()):
+            rewards = (rollout.raw_rewards if model.get_vec_normalize_env() else rollout.rewards)[step]
+            ended = [end.segment for end in rollout.ends.get(step, ())]
+            cut = [segment.stream for segment in ended if segment.ending == "cut"]
+            row = Transitions(before, after, actions, rewards, rollout.dones[step], infos)
+            self._writer.add(row, cut, is_last=step == rollout.steps - 1)
+            internals.update_progress()
+            internals.after_step()
+            for _ in range(len(ended) - len(cut)):
                 episodes += 1
-                self._episode_num += 1
-                if log_interval and self._episode_num % log_interval == 0:
-                    self.dump_logs()
+                internals.episodes += 1
+                if log_interval and internals.episodes % log_interval == 0:
+                    model.dump_logs()
         callback.on_rollout_end()
-        return RolloutReturn(steps * self.n_envs, episodes, continue_training=True)
+        return RolloutReturn(steps * model.n_envs, episodes, continue_training=True)
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        # SB3 would make one noise per env, and save them. The workers have their own.
-        noise, self.action_noise = self.action_noise, None
-        try:
-            return super()._setup_learn(*args, **kwargs)
-        finally:
-            self.action_noise = noise
+    def finish(self) -> None:
+        self._writer.flush()
 
-    def random_chance(self, steps_ahead: int) -> float:
+    def _fetch(self, steps: int, first_step: int, learning_starts: int) -> Iterator[_FetchedStep]:
+        model = self._model
+        warm_up = 0 if model.use_sde and model.use_sde_at_warmup else learning_starts - model.num_timesteps
+        remaining = self._internals.total_steps - model.num_timesteps
+        steps = max(steps, min(warm_up, WARM_UP_TRANSITIONS, remaining) // model.n_envs)
+        aheads = range(0, steps * model.n_envs, model.n_envs)
+        chances = [1.0 if ahead < warm_up else self._random_chance(ahead) for ahead in aheads]
+        rollout = self._source.fetch(steps, first_step, chances)
+        self._writer.begin_fragment(rollout.starts)
+        before, after = map(self._source.transpose, (rollout.raw_timeline, rollout.raw_successors()))
+        return (_FetchedStep(rollout, step, take(before, step), take(after, step)) for step in range(steps))
+
+    def _random_chance(self, steps_ahead: int) -> float:
         """The chance of a random action after warm-up, this many environment steps from now."""
-        return 0.0
-
-    def _fetch(self, steps: int, buffer: ReplayBuffer) -> tuple[Rows, Batch, Batch, int]:
-        warm_up = 0 if self.use_sde and self.use_sde_at_warmup else self.learning_starts - self.num_timesteps
-        steps = max(steps, min(warm_up, WARM_UP_TRANSITIONS, self._total_timesteps - self.num_timesteps) // self.n_envs)
-        aheads = range(0, steps * self.n_envs, self.n_envs)
-        rows = self.feed.fetch(steps, [1.0 if ahead < warm_up else self.random_chance(ahead) for ahead in aheads])
-
-        fragment, transpose = rows.fragment, self.feed.publisher.lens.transpose
-        mark_cut(buffer, fragment.starts)
-        after = each(np.array, take(fragment.observations, slice(1, None)))
-        setter(after)(fragment.ending_index(), fragment.last_observations)
-        return rows, transpose(fragment.observations), transpose(after), 0
+        model = self._model
+        if not self._is_greedy:
+            return 0.0
+        if not steps_ahead:
+            return model.exploration_rate
+        return model.exploration_schedule(1 - (model.num_timesteps + steps_ahead) / self._internals.total_steps)

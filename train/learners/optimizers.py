@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from ...workers.graphs.record import Untraceable
+from ...workers.graphs.attributes import Untraceable
+from ...workers.internals.torch_internals import adam_step
 
 # Options of torch's optimisers that the flat ones do not have.
 _EXTRAS = ("weight_decay", "amsgrad", "maximize", "momentum", "centered", "fused", "capturable")
@@ -16,7 +17,7 @@ _CONSTANTS = ("betas", "alpha", "eps")
 
 
 class Optimizer(ABC):
-    """Stands in for one of torch's that has a flat class, and keeps its state current."""
+    """A stand-in for one of torch's optimisers that has a flat class, and keeps its state current."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
@@ -54,7 +55,7 @@ class Optimizer(ABC):
 
 
 class PlainOptimizer(Optimizer):
-    """Unlike a flat one, it skips a parameter that the minibatch did not use."""
+    """The optimiser's own step. Unlike a flat one, it skips a parameter that the minibatch did not use."""
 
     def differentiate(self, loss: torch.Tensor, max_norm: torch.Tensor | None = None) -> torch.Tensor:
         self.optimizer.zero_grad()
@@ -79,7 +80,7 @@ class PlainOptimizer(Optimizer):
 
 
 class FlatOptimizer(Optimizer):
-    """The parameters, their gradients and the optimiser's state become views of the flat vectors."""
+    """A step over flat vectors, of which the parameters, their gradients and the optimiser's state become views."""
 
     STATE: ClassVar[tuple[str, ...]]
 
@@ -125,16 +126,18 @@ class FlatOptimizer(Optimizer):
 
 
 class FlatAdam(FlatOptimizer):
+    """Adam over flat vectors."""
+
     STATE = ("exp_avg", "exp_avg_sq")
 
     def apply(self) -> None:
-        mean, squares = self._state.values()
-        tensors = [self._weights], [self._gradient], [mean], [squares], [], [self._steps.add_(1)[0]]
-        settings = dict(zip(("beta1", "beta2"), self._group["betas"], strict=True), eps=self._group["eps"])
-        torch.ops.aten._fused_adam_(*tensors, lr=self._rate, **settings, weight_decay=0, amsgrad=False, maximize=False)
+        tensors = [self._weights, self._gradient, *self._state.values()]
+        adam_step(tensors, self._steps.add_(1)[0], self._rate, self._group)
 
 
 class FlatRMSprop(FlatOptimizer):
+    """RMSprop over flat vectors."""
+
     STATE = ("square_avg",)
 
     def apply(self) -> None:

@@ -1,14 +1,15 @@
-"""PPO and A2C. Each traced update follows SB3's `train` step by step, and is tested against it."""
+"""The traced updates of PPO and A2C."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.utils import explained_variance
 
-from .on_policy import OnPolicyLearner
+from ...workers.internals.sb3_internals import AlgorithmInternals
+from .assessment import evaluate
 from .tracing import sampled_as_arrays
+from .updater import TracedUpdater
 
 _MEANS = ("entropy_loss", "policy_gradient_loss", "value_loss", "clip_fraction")
 # The places of two more figures in what PPO's `_gradient` returns.
@@ -19,77 +20,74 @@ def _standardised(advantages: torch.Tensor) -> torch.Tensor:
     return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
 
-def _record(model: OnPolicyLearner, figures: dict[str, float]) -> None:
+def _record(model: Any, figures: dict[str, float]) -> None:
     buffer = model.rollout_buffer
     figures["explained_variance"] = explained_variance(buffer.values.flatten(), buffer.returns.flatten())
     if hasattr(model.policy, "log_std"):
         figures["std"] = model.policy.log_std.exp().mean().item()
     for name, value in figures.items():
         model.logger.record(f"train/{name}", value)
-    model.logger.record("train/n_updates", model._n_updates, exclude="tensorboard")
+    model.logger.record("train/n_updates", AlgorithmInternals(model).updates, exclude="tensorboard")
 
 
-class A2CLearner(OnPolicyLearner, A2C):
-    def train(self) -> None:
-        tracer = self.current_tracer()
-        if not tracer:
-            return super().train()
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        with sampled_as_arrays(self.rollout_buffer):
-            (batch,) = self.rollout_buffer.get()
-        numbers = (self.ent_coef, self.vf_coef, self.max_grad_norm)
-        results = tracer.run(self._update, batch, numbers, self.normalize_advantage).tolist()
-        self._n_updates += 1
-        return _record(self, dict(zip(("entropy_loss", "policy_loss", "value_loss"), results, strict=False)))
+class A2CUpdater(TracedUpdater):
+    """The twin of `A2C.train`."""
+
+    def train_traced(self) -> None:
+        model = self.model
+        model.policy.set_training_mode(True)
+        self.internals.update_learning_rate(model.policy.optimizer)
+        with sampled_as_arrays(model.rollout_buffer):
+            (batch,) = model.rollout_buffer.get()
+        numbers = (model.ent_coef, model.vf_coef, model.max_grad_norm)
+        results = self.tracer.run(self._update, batch, numbers, model.normalize_advantage).tolist()
+        self.internals.updates += 1
+        _record(model, dict(zip(("entropy_loss", "policy_loss", "value_loss"), results, strict=False)))
 
     def _update(self, batch: Any, numbers: Any, normalises: bool) -> list[torch.Tensor]:
-        assert self.tracer
+        model = self.model
         entropy_weight, value_weight, max_norm = numbers
-        values, log_probs, entropy = self.evaluate(batch.observations, batch.actions)
+        values, log_probs, entropy = evaluate(model, batch.observations, batch.actions)
         policy_loss = -((_standardised(batch.advantages) if normalises else batch.advantages) * log_probs).mean()
         value_loss, entropy_loss = (batch.returns - values).square().mean(), -entropy.mean()
         loss = policy_loss + entropy_weight * entropy_loss + value_weight * value_loss
         return [entropy_loss, policy_loss, value_loss, self.tracer.descend(0, loss, max_norm)]
 
 
-class PPOLearner(OnPolicyLearner, PPO):
-    clip_range: Any
-    clip_range_vf: Any
+class PPOUpdater(TracedUpdater):
+    """The twin of `PPO.train`."""
 
-    def train(self) -> None:
-        tracer = self.current_tracer()
-        if not tracer:
-            return super().train()
-        self.policy.set_training_mode(True)
-        self._update_learning_rate(self.policy.optimizer)
-        clip = self.clip_range(self._current_progress_remaining)
-        clip_values = self.clip_range_vf and self.clip_range_vf(self._current_progress_remaining)
-        numbers = (clip, clip_values or 0, self.ent_coef, self.vf_coef, self.max_grad_norm)
-        flags = (self.normalize_advantage, clip_values is not None)
+    def train_traced(self) -> None:
+        model = self.model
+        model.policy.set_training_mode(True)
+        self.internals.update_learning_rate(model.policy.optimizer)
+        clip = model.clip_range(self.internals.progress_remaining)
+        clip_values = model.clip_range_vf and model.clip_range_vf(self.internals.progress_remaining)
+        numbers = (clip, clip_values or 0, model.ent_coef, model.vf_coef, model.max_grad_norm)
+        flags = (model.normalize_advantage, clip_values is not None)
 
         results, last_epoch, diverged = [], 0, False
-        with sampled_as_arrays(self.rollout_buffer):
-            for _ in range(self.n_epochs):
+        with sampled_as_arrays(model.rollout_buffer):
+            for _ in range(model.n_epochs):
                 last_epoch = len(results)
-                for batch in self.rollout_buffer.get(self.batch_size):
-                    results.append(tracer.run(self._gradient, batch, numbers, *flags).tolist())
-                    if diverged := self.target_kl is not None and results[-1][_DIVERGENCE] > 1.5 * self.target_kl:
+                for batch in model.rollout_buffer.get(model.batch_size):
+                    results.append(self.tracer.run(self._gradient, batch, numbers, *flags).tolist())
+                    if diverged := model.target_kl is not None and results[-1][_DIVERGENCE] > 1.5 * model.target_kl:
                         break
-                    tracer.run(self._step)
-                self._n_updates += 1
+                    self.tracer.run(self._step)
+                self.internals.updates += 1
                 if diverged:
                     break
 
         table = np.array(results)
         figures = dict(zip(_MEANS, table.mean(0).tolist(), strict=False))
         figures |= {"approx_kl": table[last_epoch:, _DIVERGENCE].mean(), "loss": table[-1, _LOSS], "clip_range": clip}
-        return _record(self, figures if clip_values is None else figures | {"clip_range_vf": clip_values})
+        _record(model, figures if clip_values is None else figures | {"clip_range_vf": clip_values})
 
     def _gradient(self, batch: Any, numbers: Any, normalises: bool, clips_values: bool) -> list[torch.Tensor]:
-        assert self.tracer
+        model = self.model
         clip, clip_values, entropy_weight, value_weight, max_norm = numbers
-        values, log_probs, entropy = self.evaluate(batch.observations, batch.actions)
+        values, log_probs, entropy = evaluate(model, batch.observations, batch.actions)
         advantages = _standardised(batch.advantages) if normalises and len(values) > 1 else batch.advantages
         log_ratio = log_probs - batch.old_log_prob
         ratio = log_ratio.exp()
@@ -109,6 +107,5 @@ class PPOLearner(OnPolicyLearner, PPO):
         return [entropy_loss, policy_loss, value_loss, clip_fraction, divergence, loss, norm]
 
     def _step(self, *_: Any) -> list[torch.Tensor]:
-        assert self.tracer
         self.tracer.optimizers[0].apply()
         return []

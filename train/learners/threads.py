@@ -8,14 +8,45 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from threadpoolctl import threadpool_limits
 
+from ...workers.graphs.large import HAS_AVX512
 from ...workers.hosts.session import inside_ray_job
 
+# In parameters times minibatch size: the work per update from which more threads pay.
+THREADS_PAY = 2e7 if HAS_AVX512 else 1.5e7
 MAX_THREADS = 8
 WINDOW_S = 0.5
 # The cores are crowded if a thread has had to wait for one during this share of a window.
 CROWDED = 0.25
 LONGEST_PAUSE_S = 60
+
+
+@contextlib.contextmanager
+def threads_for(model: BaseAlgorithm) -> Iterator[None]:
+    """Within it, torch has as many threads as suit the model's updates."""
+    threads = most_threads() if work_per_update(model) >= THREADS_PAY else 1
+    # NumPy gets the small products only, and its idle threads would spin.
+    with torch_threads(threads), threadpool_limits(1, "blas"), giving_way():
+        yield
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def work_per_update(model: BaseAlgorithm) -> float:
+    """Roughly, multiplications per forward pass of a minibatch. A convolution uses each weight many times."""
+    batch = getattr(model, "batch_size", None) or getattr(model, "n_steps", 1) * model.n_envs
+    weights = sum(parameter.numel() * (100 if parameter.dim() > 2 else 1) for parameter in model.policy.parameters())
+    return batch * weights
 
 
 def most_threads() -> int:

@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import BaseBuffer
 
 from ...workers.batches import each
+from ...workers.graphs.attributes import Attributes, Untraceable
 from ...workers.graphs.large import LARGE_KERNELS, LargeLinears
-from ...workers.graphs.record import Untraceable, record
-from ...workers.graphs.snapshot import Snapshot
+from ...workers.graphs.record import record
 from .optimizers import Optimizer, PlainOptimizer, flat_class
 
 Function = Callable[..., Sequence[torch.Tensor]]
 
-# A recording costs as much as dozens of updates, so a policy that keeps being changed goes without.
-MAX_RECORDINGS = 10
-
 
 class _Recording(NamedTuple):
+    """A function to call, and the arrays that it reads and writes."""
+
     replay: Callable[[], None]
     batch: list[Any]
     numbers: np.ndarray
@@ -40,22 +39,18 @@ class Tracer:
         self._theirs = optimizers
         if obstacle:
             self._stop_replaying(obstacle)
-        else:
-            self.optimizers = [flat(optimizer) for optimizer in optimizers if (flat := flat_class(optimizer))]
-
-    def watch(self) -> None:
-        """Note the network's Python state, which `stands_for` compares with."""
+            return
+        self.optimizers = [flat(optimizer) for optimizer in optimizers if (flat := flat_class(optimizer))]
         try:
-            self._snapshot = Snapshot(self._policy)
-        except Exception as error:
-            self._stop_replaying(f"the policy cannot be traced: {type(error).__name__}: {error}")
-        else:
-            if self._snapshot.is_large:
-                self._stop_replaying("the network holds too much Python state to watch for a callback's changes")
+            self._attributes = Attributes(policy)
+        except Untraceable as reason:
+            self._stop_replaying(f"the policy cannot be traced: {reason}")
 
     def stands_for(self, optimizers: list[torch.optim.Optimizer]) -> bool:
         pairs = zip(self.optimizers, optimizers, strict=True)
-        return all(ours.stands_for(theirs) for ours, theirs in pairs) and bool(self.obstacle or self._snapshot.holds())
+        return all(ours.stands_for(theirs) for ours, theirs in pairs) and bool(
+            self.obstacle or self._attributes.are_unchanged()
+        )
 
     def run(
         self, function: Function, batch: Any = None, numbers: Sequence[float] = (), *flags: bool, size: int = 8
@@ -119,61 +114,20 @@ class Tracer:
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
-def _own_copy(array: np.ndarray) -> np.ndarray:
+def _own_copy(part: Any) -> np.ndarray:
+    array = np.asarray(part)
     return np.array(array, np.float32 if array.dtype == np.float64 else None)
 
 
 @contextlib.contextmanager
 def sampled_as_arrays(buffer: BaseBuffer) -> Iterator[None]:
     """SB3 still draws the minibatches, but does not spend time on making tensors of them."""
+    if isinstance(buffer, HerReplayBuffer):
+        # It joins its real and its made-up samples as tensors.
+        yield
+        return
     buffer.to_torch = lambda array, copy=True: array  # pyright: ignore[reportAttributeAccessIssue]
     try:
         yield
     finally:
         del buffer.to_torch
-
-
-class Traced(BaseAlgorithm):
-    """A learner with a traced twin of SB3's `train`. `tracer` is None while SB3's own is used."""
-
-    tracer: Tracer | None = None
-    why_untraced = "traced=false"
-    _recordings_begun = 0
-
-    @property
-    def may_be_changed(self) -> bool:
-        """Whether anybody's code runs between the updates. If not, checking for changes is wasted time."""
-        return True
-
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        return [self.policy.optimizer]
-
-    def start_tracing(self) -> None:
-        self.tracer, optimizers, obstacle = None, self.optimizers(), None
-        trained = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
-        self._recordings_begun += 1
-        if any(parameter.dim() > 2 for parameter in trained):
-            obstacle = "the network has convolutions"
-        elif any(len({float(state["step"]) for state in each.state.values() if state}) > 1 for each in optimizers):
-            obstacle = "some parameters have missed updates"
-        elif self._recordings_begun > MAX_RECORDINGS:
-            obstacle = "a callback keeps changing the policy"
-        if self.device.type != "cpu":
-            self.why_untraced = "the learner is not on the CPU"
-        elif not all(map(flat_class, optimizers)):
-            self.why_untraced = "the optimiser is not plain Adam or RMSprop over all the parameters"
-        elif len(set(trained)) < len(trained):
-            self.why_untraced = "two optimisers share parameters"
-        else:
-            self.tracer = Tracer(self.policy, optimizers, obstacle)
-            if self.may_be_changed and not obstacle:
-                self.tracer.watch()
-
-    def current_tracer(self) -> Tracer | None:
-        """A callback may have changed the policy or an optimiser since the last call."""
-        if self.tracer and self.may_be_changed and not self.tracer.stands_for(self.optimizers()):
-            self.start_tracing()
-        return self.tracer
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "tracer", "why_untraced", "_recordings_begun"]

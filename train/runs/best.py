@@ -1,21 +1,26 @@
 """Keeping the best policy of a run, among scores that were all measured alike."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ...envs.errors import GymwireError
 from ...workers.worlds.scores import ScoreUnit
-from ..cli.display import say
 from ..scoring import Score
 from .saved import archives
 
 # Evaluates a stored policy on the run's terms. Gives None for one that does not load.
 ScoreAgain = Callable[[Path], Score | None]
 
+log = logging.getLogger(__name__)
+
 
 class BestPolicy:
-    """`terms` has all the settings that a score depends on. A stored score on other terms is measured again."""
+    """The policy in `best/`, and its score.
+
+    `terms` has all the settings that a score depends on. A stored score on other terms is measured again.
+    """
 
     def __init__(self, file: Path, terms: dict[str, Any], unit: ScoreUnit) -> None:
         self._file, self._terms, self._unit = file, terms, unit
@@ -24,7 +29,7 @@ class BestPolicy:
             try:
                 self._entry = archives.read(file)
             except GymwireError as error:
-                say(f"{error}\nThe next evaluation replaces it.", error=True)
+                log.warning(f"{error}\nThe next evaluation replaces it.")
 
     def score(self) -> float | None:
         if not (self._entry and self._entry.get("terms") == self._terms):
@@ -48,7 +53,7 @@ class BestPolicy:
         if again and again.mean is not None:
             self._entry = self._describe(again)
             archives.amend_card(self._file, self._entry)
-            say(f"The best policy so far was scored on other terms. On this run's it scores {again}.")
+            log.info(f"The best policy so far was scored on other terms. On this run's it scores {again}.")
 
     def _describe(self, score: Score) -> dict[str, Any]:
         return {

@@ -113,6 +113,8 @@ def checkpoint_steps(name: str) -> int | None:
 
 
 class RunFolder:
+    """The folder of one run, and the places of its files."""
+
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, path.absolute()
         self.config = self.path / "config.yaml"

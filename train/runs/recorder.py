@@ -1,21 +1,19 @@
-"""Keeps a job's folder up to date: logs, checkpoints, the best policy, the summary and the mirror."""
+"""Keeping a job's folder up to date: logs, checkpoints, the best policy, the summary and the mirror."""
 
 import contextlib
-import time
-from collections.abc import Iterator
+import logging
 from pathlib import Path
 from typing import Any
 
 from ...envs.connections.base import UnaskedFrame
 from ...envs.errors import GymwireError
-from ...workers.acting.collector import Episode
-from ...workers.policies.steps import Diverged
-from ...workers.policies.weight_source import RecentObservations
+from ...workers.acting.fragments import Episode
+from ...workers.policies.probing import RecentObservations
+from ...workers.policies.weight_source import Diverged
 from ...workers.pool import Pool
-from ...workers.worlds.scores import ScoreUnit
-from ..cli.display import say
-from ..config.job_config import JobConfig
+from ..config.settings import Settings, StoredConfig
 from ..scoring import Score, step_limit
+from ..stopwatch import Stopwatch
 from .best import BestPolicy, ScoreAgain
 from .folder import FORMAT, RunFolder, write_json
 from .logs.fault_log import FaultLog
@@ -23,191 +21,140 @@ from .logs.run_logs import Logs, Mark
 from .saved import archives
 from .saved.card import write_card
 from .saved.compatibility import check_spaces
+from .score_history import ScoreHistory
 from .storage.mirror import Mirror, StorageTaken
 
-# However large a checkpoint grows, writing them takes no more than this share of the time.
-MAX_CHECKPOINT_SHARE = 0.1
-# The same for the silence that shows, before each, that the connections are in step.
-MAX_SILENCE_SHARE = 0.02
-_PARTS = ("waiting", "envs", "inference", "updates", "evaluation", "checkpoints")
+log = logging.getLogger(__name__)
 
 
 class RunRecorder:
-    """Writes all that a job keeps. `resumed` is the checkpoint to continue from."""
+    """The writer of all that a job keeps. `resumed` is the checkpoint to continue from."""
 
-    def __init__(self, config: JobConfig, folder: RunFolder, mirror: Mirror | None, resumed: Path | None) -> None:
-        self._config, self.settings, self.folder = config, config.settings, folder
+    def __init__(
+        self, settings: Settings, stored: StoredConfig, folder: RunFolder, mirror: Mirror | None, resumed: Path | None
+    ) -> None:
+        self._settings, self._stored, self.folder = settings, stored, folder
         self._mirror, self._resumed = mirror, resumed
         self._state = archives.read(resumed, archives.STATE) if resumed else {}
-        self.seconds: dict[str, float] = dict.fromkeys(("total", *_PARTS), 0.0) | self._state.get("seconds", {})
-        self.evaluations: list[list[float]] = self._state.get("evaluations", [])
-        self.evaluated_at: int = self._state.get("evaluated_at", 0)
-        # Format 1 measured outside the wrappers, so what the env itself paid is not known for its episodes.
-        self._began_in_format_1: bool = self._state.get(
-            "began_in_format_1", bool(resumed) and "unit" not in self._state
-        )
-        self.unit = ScoreUnit(
-            env_pays=bool(resumed) and folder.about().get("env_pays", False),
-            **self._state.get("unit", {"has_wrapped_scores": self._began_in_format_1}),
-            restate=self._restate_scores,
-        )
-        terms = self.settings.eval.model_dump(include={"episodes", "seed"}) | {"max_steps": step_limit(self.settings)}
-        self._best = BestPolicy(folder.best, terms | {"kwargs": config.standalone("env.kwargs")}, self.unit)
-        self._next_checkpoint = 0.0
+        self.stopwatch = Stopwatch(self._state.get("seconds", {}))
+        env_pays = bool(resumed) and folder.about().get("env_pays", False)
+        self.scores = ScoreHistory(self._state, env_pays, self._restate_scores)
+        terms = settings.eval.model_dump(include={"episodes", "seed"}) | {"max_steps": step_limit(settings)}
+        self._best = BestPolicy(folder.best, terms | {"kwargs": stored.kwargs}, self.scores.unit)
         self._was_refused_storage = False
-        self._running: dict[str, float] = {}
         self._closing = contextlib.ExitStack()
 
-    def attach(self, model: Any, pool: Pool, watch: FaultLog, sample: RecentObservations) -> None:
+    def attach(self, model: Any, pool: Pool, faults: FaultLog, recent: RecentObservations) -> None:
         """The job is ready to train. Nothing in the folder has changed before this."""
-        self._model, self._pool, self._watch, self._sample = model, pool, watch, sample
+        self._model, self._pool, self._faults, self._recent = model, pool, faults, recent
         if self._resumed:
             check_spaces(archives.read(self._resumed), pool)
-            for remark in archives.restore(self._resumed, model, may_differ=bool(self.settings.callbacks)):
-                say(remark, error=True)
-        self._card = write_card(self._config, pool)
+            for remark in archives.restore(self._resumed, model, may_differ=bool(self._settings.callbacks)):
+                log.warning(remark)
+        self._card = write_card(self._settings, self._stored, pool)
         self._confirmed_at, self._has_wrappers = model.num_timesteps, pool.has_wrappers()
         self._open_logs(model.num_timesteps, self._state)
         self._closing.callback(lambda: self.logs.close())
-        self._closing.callback(setattr, watch, "on_fault", watch.on_fault)
+        self._closing.callback(setattr, faults, "on_fault", faults.on_fault)
         model.set_logger(self.logs.logger)
         for key, (value, excluded) in self._state.get("learner", {}).get("unlogged", {}).items():
             model.logger.record(key, value, tuple(excluded))
-        self.unit.settle()
-        watch.on_fault = lambda fault: self.logs.fault(model.num_timesteps, fault)
-        watch.by_kind.update(self._state.get("faults", {}))
-        watch.by_place.update(self._state.get("faults_by_replica", {}))
+        self.scores.unit.settle()
+        faults.on_fault = lambda fault: self.logs.fault(model.num_timesteps, fault)
+        faults.by_kind.update(self._state.get("faults", {}))
+        faults.by_place.update(self._state.get("faults_by_replica", {}))
         (self.folder.path / "summary.json").unlink(missing_ok=True)
-        for fault in watch.early:
-            watch.on_fault(fault)
-        self.folder.describe(self._config.stored())
+        for fault in faults.early:
+            faults.on_fault(fault)
+        self.folder.describe(self._stored.text)
 
     def close(self) -> None:
         self._closing.close()
 
-    @contextlib.contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        """Only what happens within `timing("total")` counts, so that the parts add up."""
-        if part != "total" and "total" not in self._running:
-            yield
-            return
-        self._running[part] = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[part] += time.perf_counter() - self._running.pop(part)
-
-    def checkpoint_is_due(self) -> bool:
-        return time.monotonic() >= self._next_checkpoint
-
     def log_episode(self, step: int, episode: Episode) -> None:
-        self.logs.episode(step, episode.replica, self.unit.score(episode.outcome), episode.outcome)
+        self.logs.episode(step, episode.stream, self.scores.unit.score(episode.outcome), episode.outcome)
 
     def confirm_pairing(self) -> None:
         if self._confirmed_at != self._model.num_timesteps:
             self._pool.confirm_pairing()
             self._confirmed_at = self._model.num_timesteps
 
-    def checkpoint(self) -> None:
-        started = time.monotonic()
-        with self.timing("checkpoints"):
-            self.confirm_pairing()
-        silence_s = time.monotonic() - started
-        self._write_checkpoint()
-        now = time.monotonic()
-        pause_s = max((now - started - silence_s) / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
-        self._next_checkpoint = now + max(self.settings.checkpoint.every_s, pause_s)
+    def end_logs(self) -> None:
+        self.logs.end(self._model)
 
     def note_score(self, score: Score, score_again: ScoreAgain) -> None:
-        steps = self.evaluated_at = self._model.num_timesteps
+        steps = self._model.num_timesteps
+        self.scores.add(steps, score)
         if score.mean is None or score.length is None:
             return
-        self.evaluations = [*(entry for entry in self.evaluations if entry[0] != steps), [steps, score.mean]]
         figures = {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length}
         wrapped = {} if score.wrapped_mean is None else {"eval/mean_wrapped_reward": score.wrapped_mean}
         self.logs.record_now(steps, figures | wrapped)
         self._best.offer(score, lambda entries: self._save(self.folder.best, self._card | entries), score_again)
-        self.folder.amend(env_pays=self.unit.env_pays)
+        self.folder.amend(env_pays=self.scores.unit.env_pays)
 
-    def rescue(self, path: dict[str, str], cause: BaseException) -> None:
+    def rescue(self, paths: dict[str, str], cause: BaseException) -> None:
         """Save what can be saved of a job that is ending early, without hiding why it ends."""
         try:
             if self._was_in_step(cause):
-                self._write_checkpoint()
-                self.finish(None, path, finished=False)
+                self.checkpoint()
+                self.finish(None, paths, finished=False)
             else:
-                self._fall_back_to_checkpoint(path)
+                self._fall_back_to_checkpoint(paths)
             self.upload()
         except Diverged:
             pass
         except (GymwireError, OSError) as error:
-            say(str(error), error=True)
+            log.warning(str(error))
         if checkpoints := self.folder.checkpoints():
-            say(
-                f"Checkpoint at {int(checkpoints[-1].stem):,} steps. Continue with resume={self.folder.shown}",
-                error=True,
-            )
+            log.warning(f"Checkpoint at {int(checkpoints[-1].stem):,} steps. Continue with resume={self.folder.shown}")
 
-    def finish(self, score: Score | None, path: dict[str, str], finished: bool = True) -> dict[str, Any]:
+    def finish(self, score: Score | None, paths: dict[str, str], finished: bool = True) -> dict[str, Any]:
         from .logs.plot import plot_rewards
 
-        steps, total_s = self._model.num_timesteps, self.seconds["total"]
-        seconds = {part: round(self.seconds[part], 3) for part in _PARTS}
+        steps, total_s = self._model.num_timesteps, self.stopwatch.so_far()["total"]
         summary = {
             "format": FORMAT,
             "finished": finished,
             "steps": steps,
             "steps_per_second": steps / total_s if total_s else 0.0,
             **(score.summary() if score else {"eval_mean_reward": None}),
-            "scores_are": "the wrappers' reward" if self.unit.is_wrappers() else "the env's reward",
+            "scores_are": "the wrappers' reward" if self.scores.unit.is_wrappers() else "the env's reward",
             "best_mean_reward": self._best.score(),
-            **self._faults(),
-            "seconds": {
-                "total": round(total_s, 3),
-                **seconds,
-                "other": round(max(total_s - sum(seconds.values()), 0), 3),
-            },
-            **path,
+            **self._fault_counts(),
+            "seconds": self.stopwatch.summary(),
+            **paths,
         }
         write_json(self.folder.path / "summary.json", summary)
         self.logs.flush()
-        plot_rewards(self.folder.path, self.settings.env.id, self.evaluations)
+        plot_rewards(self.folder.path, self._settings.env.id, self.scores.evaluations)
         return summary
 
     def upload(self) -> None:
         if self._mirror:
             self._mirror.upload(self.folder.path)
 
-    def _write_checkpoint(self) -> None:
+    def checkpoint(self) -> None:
+        """Call `confirm_pairing` first."""
         model = self._model
         if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
             raise Diverged
-        seconds = self.seconds | {
-            part: self.seconds[part] + time.perf_counter() - at for part, at in self._running.items()
-        }
-        with self.timing("checkpoints"):
-            state = {
-                "seconds": seconds,
-                "evaluations": self.evaluations,
-                "evaluated_at": self.evaluated_at,
-                "unit": {"differs": self.unit.differs, "has_wrapped_scores": self.unit.has_wrapped_scores},
-                "began_in_format_1": self._began_in_format_1,
-                **self._faults(),
-            }
+        state = {"seconds": self.stopwatch.so_far(), **self.scores.state(), **self._fault_counts()}
+        with self.stopwatch.timing("checkpoints"):
             try:
-                self.folder.amend(env_pays=self.unit.env_pays)
+                self.folder.amend(env_pays=self.scores.unit.env_pays)
                 self._save(self.folder.checkpoint(model.num_timesteps), self._card, state | {"logs": self.logs.mark()})
                 self._save(self.folder.last, self._card)
             except OSError as error:
                 raise GymwireError(
                     f"Cannot write a checkpoint to {self.folder.shown}: {error}. The earlier ones are intact."
                 ) from None
-            for old in self.folder.checkpoints()[: -self.settings.checkpoint.keep]:
+            for old in self.folder.checkpoints()[: -self._settings.checkpoint.keep]:
                 old.unlink()
             self._try_uploading()
 
     def _save(self, file: Path, card: dict[str, Any], job_state: dict[str, Any] | None = None) -> None:
-        archives.save(file, self._model, card, self._sample.rows(), job_state)
+        archives.save(file, self._model, card, self._recent.rows(), job_state)
 
     def _try_uploading(self) -> None:
         try:
@@ -215,9 +162,9 @@ class RunRecorder:
                 self.upload()
         except StorageTaken as error:
             self._was_refused_storage = True
-            say(f"{error}\nTraining goes on.", error=True)
+            log.warning(f"{error}\nTraining goes on.")
         except GymwireError as error:
-            say(f"{error}\nTraining goes on, and the next checkpoint tries again.", error=True)
+            log.warning(f"{error}\nTraining goes on, and the next checkpoint tries again.")
 
     def _was_in_step(self, cause: BaseException) -> bool:
         if self._confirmed_at == self._model.num_timesteps:
@@ -227,35 +174,32 @@ class RunRecorder:
         try:
             self._pool.confirm_pairing_after_failure()
         except UnaskedFrame as error:
-            say(f"Also: {error}", error=True)
+            log.warning(f"Also: {error}")
             return False
         return True
 
-    def _fall_back_to_checkpoint(self, path: dict[str, str]) -> None:
+    def _fall_back_to_checkpoint(self, paths: dict[str, str]) -> None:
         """Nobody can tell where the replies began to be shifted, so all since the newest checkpoint is dropped."""
         newest = self.folder.checkpoints()[-1]
         self.logs.close()
         self._model.num_timesteps = int(newest.stem)
         self._open_logs(int(newest.stem), archives.read(newest, archives.STATE))
-        self.finish(None, path, finished=False)
-        say("What came after the newest checkpoint may hold wrong transitions, and is not kept.", error=True)
+        self.finish(None, paths, finished=False)
+        log.warning("What came after the newest checkpoint may hold wrong transitions, and is not kept.")
 
     def _open_logs(self, steps: int, state: dict[str, Any]) -> None:
         """Cut back to a checkpoint's step count and job state."""
         mark = Mark(steps, sum(state.get("faults", {}).values()), state.get("logs", {}))
         self.logs = Logs(self.folder.path, self._pool.shards, mark, self._model, self._has_wrappers)
 
-    def _restate_scores(self) -> None:
-        """The scores so far were the wrappers'. The env's own were 0, or in format 1 are not known."""
-        own = None if self._began_in_format_1 else 0.0
+    def _restate_scores(self, own: float | None) -> None:
         self.folder.amend(env_pays=True)
         self.logs.restate_scores(own)
-        self.evaluations = [] if own is None else [[steps, own] for steps, _ in self.evaluations]
         if episodes := self._model.ep_info_buffer:
             for entry in episodes:
                 entry["r"] = 0.0
             if own is None:
                 episodes.clear()
 
-    def _faults(self) -> dict[str, Any]:
-        return {"faults": dict(self._watch.by_kind), "faults_by_replica": dict(self._watch.by_place.most_common())}
+    def _fault_counts(self) -> dict[str, Any]:
+        return {"faults": dict(self._faults.by_kind), "faults_by_replica": dict(self._faults.by_place.most_common())}

@@ -1,6 +1,6 @@
 """A policy as a worker runs it: one fixed row per replica, and noise that the replica brings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,38 +10,16 @@ from gymnasium import spaces
 from ..batches import Batch, allocate, by_key, setter, take
 from ..graphs.replay import Graph
 from ..randomness import seeded_globally
+from .probe import Probe
 
 
 class Weights(NamedTuple):
-    """All that may change between two fragments."""
+    """A policy's data: all that may change between two fragments."""
 
     # In the order of the plan's `weight_names`.
     arrays: list[np.ndarray]
-    # For a policy that runs in torch, its whole `network_state.State`.
+    # For a policy that runs in torch, its whole `ObjectState`.
     state: Any = None
-
-
-class Probe(NamedTuple):
-    """Real observations, and what the learner's policy makes of them.
-
-    `readings` has a row for each: its continuous action, or the numbers that its choice is made from. Rounding may
-    tip a choice itself either way.
-    """
-
-    observations: Batch
-    noise: np.ndarray
-    readings: np.ndarray
-    # As a share of the largest reading, or of 1.
-    tolerance: float
-
-    def admits(self, readings: np.ndarray) -> bool:
-        # A masked choice has a huge or infinite reading, which must not set the scale.
-        scale = np.abs(self.readings, where=np.abs(self.readings) < 1e6, out=np.zeros_like(self.readings)).max(
-            initial=1
-        )
-        return readings.shape == self.readings.shape and np.allclose(
-            readings, self.readings, self.tolerance, self.tolerance * scale, equal_nan=True
-        )
 
 
 class EagerModel(Protocol):
@@ -49,7 +27,7 @@ class EagerModel(Protocol):
 
     def load(self, names: list[str], weights: Weights) -> None: ...
 
-    def act(self, actor: "Actor", rows: Iterable[int]) -> None: ...
+    def act(self, actor: "Actor", rows: Collection[int]) -> None: ...
 
     def read(self, actor: "Actor") -> np.ndarray:
         """The readings of the first block."""
@@ -69,6 +47,8 @@ class Noise:
 
 @dataclass
 class ActorPlan:
+    """All that it takes to build an actor, but for the weights."""
+
     model: Graph | Callable[[], EagerModel]
     weight_names: list[str]
     # A row's output changes in its last bits with the batch's size, so rows are served in blocks of one size.
@@ -78,6 +58,9 @@ class ActorPlan:
     noise: Noise
     # Whether continuous actions come in [-1, 1] and not in the env's own range.
     squashed: bool
+    # The values in a row's mask of legal actions, and in its recurrent state. 0 for a policy that takes none.
+    mask_width: int = 0
+    state_width: int = 0
 
     def to_env(self) -> Callable[[Any], Any]:
         """From the action that the learner stores to a new one that the env may keep or change."""
@@ -91,7 +74,11 @@ class ActorPlan:
 
 
 class Actor:
-    """Write a row of `observations` and `noise`, call `act`, and read that row of `actions`."""
+    """The policy step, (observation, mask, state, noise) -> (action, state), on one fixed row for each stream.
+
+    `show` a row its observation, write its `noise`, call `act`, and read that row of `actions`. The row's state goes
+    on from step to step. Training, evaluation and `load_policy` all act through this class.
+    """
 
     def __init__(self, plan: ActorPlan, rows: int) -> None:
         self.plan = plan
@@ -100,9 +87,10 @@ class Actor:
         self.observations: Batch = allocate(plan.observation_space, rows)
         self.noise = np.zeros((rows, *plan.noise.shape), np.float32)
         self.actions: np.ndarray = allocate(plan.action_space, rows)
-        # For recurrent policies: set a row when its episode starts.
-        self.starts = np.ones(rows, bool)
-        self.for_env = plan.to_env()
+        self.masks = np.ones((rows, plan.mask_width), bool)
+        # A whole block is computed at once, but only the rows that asked move on to their next state.
+        self.states, self.next_states = (np.zeros((rows, plan.state_width), np.float32) for _ in range(2))
+        self.for_env, self._set_observation = plan.to_env(), setter(self.observations)
         if isinstance(plan.model, Graph):
             self._eager = None
             self._weights = [plan.model.array(name) for name in plan.weight_names]
@@ -115,7 +103,16 @@ class Actor:
         """The buffers of the block that begins at a row, under their names in the graph."""
         rows = slice(start, start + self.plan.block)
         observed = {f"observation/{key}": part for key, part in by_key(take(self.observations, rows)).items()}
-        return {**observed, "noise": self.noise[rows], "actions": self.actions[rows]}
+        others = {"mask": self.masks, "state": self.states, "noise": self.noise}
+        others |= {"actions": self.actions, "next_state": self.next_states}
+        return observed | {name: array[rows] for name, array in others.items()}
+
+    def show(self, row: int, observation: Any, mask: np.ndarray | None, starts_episode: bool) -> None:
+        self._set_observation(row, observation)
+        if mask is not None:
+            self.masks[row] = mask
+        if starts_episode and self.plan.state_width:
+            self.states[row] = 0
 
     def load(self, weights: Weights) -> None:
         if self._eager:
@@ -124,15 +121,13 @@ class Actor:
             for ours, new in zip(self._weights, weights.arrays, strict=True):
                 ours[...] = new
 
-    def act(self, rows: Iterable[int]) -> None:
+    def act(self, rows: Collection[int]) -> None:
         if self._eager:
             self._eager.act(self, rows)
-            return
-        size = self.plan.block
-        for block in (0,) if len(self.actions) == size else {row // size for row in rows}:
-            if block not in self._replays:
-                self._replays[block] = self._graph().bind(self.block(block * size))
-            self._replays[block]()
+        else:
+            self._replay(rows)
+        if self.plan.state_width:
+            self.states[list(rows)] = self.next_states[list(rows)]
 
     def agrees(self, weights: Weights, probe: Probe) -> bool:
         """Load the weights, and say whether they then give the probe's readings."""
@@ -140,18 +135,28 @@ class Actor:
         return probe.admits(self.read(probe))
 
     def read(self, probe: Probe) -> np.ndarray:
-        """The readings for a probe's observations, with the weights that are loaded."""
-        size, readings = self.plan.block, []
+        """The readings for a probe's observations, with the weights that are loaded. Episodes go on as they were."""
+        size, readings, states = self.plan.block, [], self.states.copy()
         for start in range(0, len(probe.noise), size):
             rows = slice(start, start + size)
-            setter(self.observations)(slice(size), take(probe.observations, rows))
-            self.noise[:size], self.starts[:size] = probe.noise[rows], True
+            self._set_observation(slice(size), take(probe.observations, rows))
+            self.noise[:size], self.masks[:size] = probe.noise[rows], True
+            # From a state of zeros, the weights that multiply it would go unchecked.
+            self.states[:size] = np.cos(np.arange(self.plan.state_width)) / 2
             with seeded_globally(start):
                 readings.append(self._eager.read(self) if self._eager else self._read_replay())
+        self.states[:] = states
         return np.concatenate(readings)
 
+    def _replay(self, rows: Collection[int]) -> None:
+        size = self.plan.block
+        for block in (0,) if len(self.actions) == size else {row // size for row in rows}:
+            if block not in self._replays:
+                self._replays[block] = self._graph().bind(self.block(block * size))
+            self._replays[block]()
+
     def _read_replay(self) -> np.ndarray:
-        self.act((0,))
+        self._replay((0,))
         return self._graph().array("readings").copy()
 
     def _graph(self) -> Graph:

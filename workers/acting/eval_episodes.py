@@ -5,15 +5,16 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...envs.errors import ConnectionFault, ProtocolError
-from ..batches import setter, take
+from ...envs.errors import ProtocolError
+from ..batches import allocate, setter
 from ..randomness import seeded_globally
 from ..worlds.replica import Replica
 from ..worlds.scores import Outcome
 from .actor import Actor
 from .scheduler import Job
+from .stream import stream
 from .validation import bad_observation
 
 # How often an episode is started on its seed before the seed is reported as unfinished.
@@ -22,6 +23,8 @@ CAREFUL_QUIET_S = 0.01
 
 
 class EvalEpisode(NamedTuple):
+    """How the episode on one of an evaluation's seeds went."""
+
     seed: int
     # None if faults cut every try.
     outcome: Outcome | None
@@ -31,7 +34,7 @@ class EvalEpisode(NamedTuple):
 
 @dataclass
 class Player:
-    """Plays evaluation episodes on one replica, with one row of an actor."""
+    """The player of evaluation episodes on one replica, with one row of an actor."""
 
     replica: Replica
     actor: Actor
@@ -42,7 +45,7 @@ class Player:
     # Is shown the replica, and the number of steps so far, before each action.
     watch: Callable[[Replica, int], None] | None = None
 
-    def play(self, seeds: Sequence[int], trials: list[EvalEpisode]) -> Job:
+    def play(self, seeds: Sequence[int], episodes: list[EvalEpisode]) -> Job:
         """A cut episode is played again on its seed: leaving it out would favour short episodes."""
         replica, waiting, tries = self.replica, deque(seeds), Counter[int]()
         # Those whose connection has not yet been seen to be in step.
@@ -54,51 +57,73 @@ class Player:
             seed, incarnation = waiting.popleft(), replica.incarnation
             tries[seed] += 1
             with seeded_globally(seed) if self.is_alone else contextlib.nullcontext():
-                trial = yield from self._episode(seed, is_careful)
+                episode = yield from self._episode(seed, is_careful)
             if replica.incarnation != incarnation:
                 has_faults = True
                 waiting.extend(lost.seed for lost in unconfirmed)
                 unconfirmed.clear()
-            if not trial.outcome and tries[seed] < MAX_TRIES:
+            if not episode.outcome and tries[seed] < MAX_TRIES:
                 waiting.appendleft(seed)
                 continue
-            unconfirmed.append(trial)
+            unconfirmed.append(episode)
             is_careful, was_careful = False, was_careful or is_careful
             if has_faults or not waiting or not (replica.stack and replica.stack.typed):
                 # A server may hang up after each episode. So may one that got a shifted action after an episode's end.
                 if replica.confirm_pairing() or was_careful:
-                    trials += unconfirmed
+                    episodes += unconfirmed
                 else:
                     is_careful = True
                     waiting.extend(lost.seed for lost in unconfirmed)
                 unconfirmed.clear()
 
     def _episode(self, seed: int, is_careful: bool) -> Generator[None, None, EvalEpisode]:
-        replica, actor, row = self.replica, self.actor, self.row
-        show, shown = setter(actor.observations), take(actor.observations, slice(row, row + 1))
+        replica = self.replica
         replica.begin(seed)
-        incarnation = replica.incarnation
-        for step in range(self.max_steps):
-            if self.watch:
-                self.watch(replica, step)
-            show(row, replica.observation)
-            if found := bad_observation(shown, actor.plan.observation_space, leading=1):
-                raise ProtocolError(found[1])
-            actor.starts[row], actor.noise[row] = not replica.length, 0
-            yield
-            with contextlib.suppress(ConnectionFault):
-                _, terminated, truncated, _ = replica.step(actor.for_env(actor.actions[row]))
-                if is_careful:
-                    replica.confirm_pairing(CAREFUL_QUIET_S)
-                if (terminated or truncated) and not replica.tally.outcome:
-                    # A wrapper has ended it. Only its reset shows whether the env's own episode goes on.
-                    replica.begin()
-            if replica.tally.outcome:
-                break
-            if replica.incarnation != incarnation:
-                return EvalEpisode(seed, None)
+        progress = _EpisodeProgress(self, is_careful)
+        yield from stream(replica, self.actor, self.row, progress)
         ended = replica.tally.take()
+        if not ended and progress.was_cut():
+            return EvalEpisode(seed, None)
         outcome = ended or replica.tally.so_far()
         if not math.isfinite(outcome.reward + outcome.wrapped_reward):
             raise ProtocolError(f"the env's reward is NaN or infinite in the episode with seed {seed}.")
         return EvalEpisode(seed, outcome, endless=not ended)
+
+
+class _EpisodeProgress:
+    """A stream's consumer that wants steps until the env's own episode has ended, and keeps none of them."""
+
+    def __init__(self, player: Player, is_careful: bool) -> None:
+        self._player, self._replica, self._is_careful = player, player.replica, is_careful
+        self._incarnation, self._steps = player.replica.incarnation, 0
+        self._checked = allocate(player.actor.plan.observation_space, 1)
+        self._set_checked = setter(self._checked)
+
+    def was_cut(self) -> bool:
+        return self._replica.incarnation != self._incarnation
+
+    def prepare_step(self) -> bool:
+        player, replica = self._player, self._replica
+        if replica.tally.outcome or self.was_cut() or self._steps == player.max_steps:
+            return False
+        if player.watch:
+            player.watch(replica, self._steps)
+        self._set_checked(0, replica.observation)
+        if found := bad_observation(self._checked, player.actor.plan.observation_space):
+            raise ProtocolError(found.problem)
+        player.actor.noise[player.row] = 0
+        return True
+
+    def choose(self, action: Any) -> Any:
+        return action
+
+    def add_step(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        self._steps += 1
+        if self._is_careful:
+            self._replica.confirm_pairing(CAREFUL_QUIET_S)
+        if (terminated or truncated) and not self._replica.tally.outcome:
+            # A wrapper has ended it. Only its reset shows whether the env's own episode goes on.
+            self._replica.begin()
+
+    def lose_step(self) -> None:
+        """`was_cut` shows it."""

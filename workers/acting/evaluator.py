@@ -16,6 +16,8 @@ LEAST_ADMISSION_S = 5
 
 
 class EvalTerms(NamedTuple):
+    """The conditions of one evaluation."""
+
     max_steps: int
     # Whether to use the training connections. Otherwise each gets one more beside it, if the outside takes that.
     borrows: bool
@@ -24,7 +26,7 @@ class EvalTerms(NamedTuple):
 
 
 class Evaluator:
-    """Plays a worker's share of an evaluation.
+    """The player of a worker's share of an evaluation, which finds each seed an env to run in.
 
     `guest_of(replica)` is a context with a new replica beside a training one, and its own simulator if it needs one.
     """
@@ -39,9 +41,9 @@ class Evaluator:
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
         # By row, how such an env answered some moves before training, if it does so repeatably.
-        self._habits: dict[int, bytes] = {}
+        self._fingerprints: dict[int, bytes] = {}
 
-    def note_habits(self) -> None:
+    def note_fingerprints(self) -> None:
         """For envs that will be lent whole. It shows later whether one has changed itself, as with a curriculum."""
 
         def note(row: int) -> None:
@@ -49,28 +51,28 @@ class Evaluator:
             if replica.ready().typed and replica.first_reset_s is None:
                 replica.begin(0)
             if not replica.ready().is_separable() and (first := fingerprint(replica)) and first == fingerprint(replica):
-                self._habits[row] = first
+                self._fingerprints[row] = first
 
         self._scheduler.map(note, range(len(self._replicas)))
 
     def evaluate(self, actor: Actor, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
         """`seeds` by the row of the replica that stands for them."""
-        trials: list[EvalEpisode] = []
+        episodes: list[EvalEpisode] = []
         if not self._shares_a_server and terms.is_last and not terms.borrows:
             self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
         # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
         for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
-            self._play({row: seeds[row] for row in rows}, actor, terms, trials)
-        return trials
+            self._play({row: seeds[row] for row in rows}, actor, terms, episodes)
+        return episodes
 
     def _play(
-        self, seeds: Mapping[int, Sequence[int]], actor: Actor, terms: EvalTerms, trials: list[EvalEpisode]
+        self, seeds: Mapping[int, Sequence[int]], actor: Actor, terms: EvalTerms, episodes: list[EvalEpisode]
     ) -> None:
         scheduler, leases = self._scheduler, {row: contextlib.ExitStack() for row in seeds}
         try:
             replicas = scheduler.map(lambda row: self._untouched(row, terms, leases[row]), seeds)
             jobs = {
-                row: Player(replica, actor, row, terms.max_steps, not scheduler.overlapped).play(seeds[row], trials)
+                row: Player(replica, actor, row, terms.max_steps, not scheduler.overlapped).play(seeds[row], episodes)
                 for row, replica in zip(seeds, replicas, strict=True)
             }
             scheduler.run(jobs, actor.act)
@@ -88,8 +90,8 @@ class Evaluator:
                 return guest
             self._full.add(row)
         is_unchanged = not replica.journal.calls
-        if is_unchanged and row in self._habits:
-            is_unchanged = fingerprint(replica) in (self._habits[row], None)
+        if is_unchanged and row in self._fingerprints:
+            is_unchanged = fingerprint(replica) in (self._fingerprints[row], None)
         lease.enter_context(replica.lent(is_unchanged))
         return replica
 

@@ -1,35 +1,70 @@
-"""The exploration noise of off-policy algorithms, on a worker."""
+"""The randomness in a stream's actions. All of it comes from the replica's own generator."""
 
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import numpy as np
+from gymnasium import spaces
+
+from ..worlds.replica import Replica
+from .actor import Noise
 
 
-class ReplicaNoises:
-    """A copy of the learner's ActionNoise for each replica. Each has a state of its own, as a random walk has."""
+class Exploration:
+    """One stream's source of the policy's noise, and of off-policy runs' random actions and action noise."""
 
-    def __init__(self, indices: Sequence[int]) -> None:
-        self._indices, self._pickled = indices, None
-        self.copies: list[Any] = [None] * len(indices)
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._held: np.ndarray | None = None
+        # The learner's ActionNoise, and this stream's copy, which has a state of its own as a random walk has.
+        self._pickled: bytes | None = None
+        self._action_noise: Any = None
+
+    def noise(self, kind: Noise, first_step: int, steps: int, afresh: bool = False) -> Sequence[np.ndarray]:
+        """The policy's noise for these steps of a rollout. A draw that an earlier part of it made is held on to."""
+        hold = kind.hold or sys.maxsize
+        first, last = first_step // hold, (first_step + steps - 1) // hold
+        draws = getattr(self._replica.rng, kind.distribution)(size=(last - first + 1, *kind.shape)).astype(np.float32)
+        if hold == 1:
+            return draws
+        if first_step % hold and self._held is not None and not afresh:
+            draws[0] = self._held
+        self._held = draws[-1]
+        # Views, since one draw of gSDE's is a whole matrix.
+        return [draws[step // hold - first] for step in range(first_step, first_step + steps)]
 
     def follow(self, pickled: bytes | None) -> None:
-        """Take over what has changed in the learner's noise since the last call, and nothing else."""
+        """Take over what has changed in the learner's action noise since the last call, and nothing else."""
         if pickled == self._pickled:
             return
-        for row, index in enumerate(self._indices):
-            old, new = _copy_for(index, self._pickled), _copy_for(index, pickled)
-            if old is None or type(old) is not type(new):
-                self.copies[row] = new
-                continue
-            for name, value in vars(new).items():
-                if name not in vars(old) or cloudpickle.dumps(value) != cloudpickle.dumps(vars(old)[name]):
-                    setattr(self.copies[row], name, value)
-        self._pickled = pickled
+        old, new, self._pickled = self._copy_of(self._pickled), self._copy_of(pickled), pickled
+        if old is None or type(old) is not type(new):
+            self._action_noise = new
+            return
+        for name, value in vars(new).items():
+            if name not in vars(old) or cloudpickle.dumps(value) != cloudpickle.dumps(vars(old)[name]):
+                setattr(self._action_noise, name, value)
 
+    def perturb(self, action: Any, space: Any, random_chance: float) -> Any:
+        """The policy's action, or by chance a uniformly random one, with the action noise on top."""
+        rng = self._replica.rng
+        if random_chance and rng.random() < random_chance:
+            action = rng.integers(space.n) if isinstance(space, spaces.Discrete) else rng.uniform(-1, 1, space.shape)
+        if self._action_noise:
+            if not self._replica.length:
+                self._action_noise.reset()
+            # SB3's noise classes draw from NumPy's global generator.
+            shared: Any = np.random
+            theirs = shared.get_bit_generator()
+            shared.set_bit_generator(rng.bit_generator)
+            action = np.clip(action + self._action_noise(), -1, 1)
+            shared.set_bit_generator(theirs)
+        return space.dtype.type(action)
 
-def _copy_for(index: int, pickled: bytes | None) -> Any:
-    noise: Any = pickle.loads(pickled) if pickled else None
-    # SB3's VectorizedActionNoise holds one for each env.
-    return noise.noises[index] if hasattr(noise, "noises") else noise
+    def _copy_of(self, pickled: bytes | None) -> Any:
+        noise: Any = pickle.loads(pickled) if pickled else None
+        # SB3's VectorizedActionNoise holds one for each env.
+        return noise.noises[self._replica.index] if hasattr(noise, "noises") else noise

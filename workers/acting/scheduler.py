@@ -5,7 +5,7 @@ A job is plain synchronous code in a generator, which yields when its row needs 
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import greenback
@@ -15,14 +15,14 @@ from ...envs.loop import wait
 from ..tracebacks import describe_bug
 
 Job = Iterator[None]
-Act = Callable[[Iterable[int]], None]
+Act = Callable[[Collection[int]], None]
 
 # When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
 DRAIN_S = 5
 
 
 class TimeSpent(NamedTuple):
-    """Seconds."""
+    """Where a worker's time went, in seconds."""
 
     waiting: float
     envs: float
@@ -30,7 +30,10 @@ class TimeSpent(NamedTuple):
 
 
 class Scheduler:
-    """`beats` grows for as long as the jobs give control back. Meanwhile `check` is called, and may raise."""
+    """The runner of a worker's jobs: `overlapped` on the event loop, or else in turn.
+
+    `beats` grows for as long as the jobs give control back. Meanwhile `check` is called, and may raise.
+    """
 
     def __init__(self, overlapped: bool, first_index: int, check: Callable[[], None]) -> None:
         self.beats = 0
@@ -39,7 +42,7 @@ class Scheduler:
     def run(self, jobs: Mapping[int, Job], act: Act = lambda _: None) -> TimeSpent:
         inference = 0.0
 
-        def timed_act(rows: Iterable[int]) -> None:
+        def timed_act(rows: Collection[int]) -> None:
             nonlocal inference
             start = time.perf_counter()
             act(rows)

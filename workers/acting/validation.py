@@ -1,13 +1,21 @@
 """Finding an observation that no policy can take."""
 
+from typing import NamedTuple
+
 import numpy as np
 from gymnasium import spaces
 
 from ..batches import Batch, by_key
 
 
-def bad_observation(batch: Batch, whole: spaces.Space, leading: int) -> tuple[list[int], str] | None:
-    """Where on the `leading` axes the first observation is that no policy can take, and what is wrong with it."""
+class BadObservation(NamedTuple):
+    """A row of a batch, and a sentence on what is wrong with it."""
+
+    row: int
+    problem: str
+
+
+def bad_observation(batch: Batch, whole: spaces.Space) -> BadObservation | None:
     for key, space in by_key(whole).items():
         values = by_key(batch)[key]
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -17,7 +25,7 @@ def bad_observation(batch: Batch, whole: spaces.Space, leading: int) -> tuple[li
         else:
             continue
         if not good.all():
-            place = np.argwhere(~good)[0].tolist()
-            name = f"observation{[key] if key else ''}{place[leading:] or ''}"
-            return place[:leading], f"{name} is {values[tuple(place)]}, which a policy for {space} cannot take."
+            row, *place = np.argwhere(~good)[0].tolist()
+            name = f"observation{[key] if key else ''}{place or ''}"
+            return BadObservation(row, f"{name} is {values[row, *place]}, which a policy for {space} cannot take.")
     return None

@@ -13,7 +13,7 @@ MAX_FRAMES = 3000
 
 
 class VideoRecorder:
-    """Films what a replica renders, if it renders pixels."""
+    """A film of what a replica renders, if it renders pixels."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="gymwire-video-")

@@ -158,6 +158,14 @@ def _relu(run: Run, out: Array, source: Array) -> None:
     run(np.maximum, source, _zeros_like(source), out=out)
 
 
+@kernel("sigmoid")
+def _sigmoid(run: Run, out: Array, source: Array) -> None:
+    run(np.negative, source, out=out)
+    run(np.exp, out, out=out)
+    run(np.add, out, _operand(1, out), out=out)
+    run(np.reciprocal, out, out=out)
+
+
 @kernel("clamp", "clamp.Tensor", "clamp_min", "hardtanh")
 def _clamp(run: Run, out: Array, source: Array, low: Any, high: Any = None) -> None:
     for function, bound in ((np.maximum, low), (np.minimum, high)):

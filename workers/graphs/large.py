@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..internals.torch_internals import onednn_linear
 from .kernels import KERNELS, Array, Kernel, Run
 
 # In multiplications. Below this, the call costs more than it saves.
@@ -27,7 +28,7 @@ def _pays(*sizes: int) -> bool:
 
 
 class LargeLinears(TorchFunctionMode):
-    """Within it, given AVX-512, a large linear layer runs in oneDNN, and so does its gradient."""
+    """A mode in which, given AVX-512, a large linear layer runs in oneDNN, and so does its gradient."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if HAS_AVX512 and func is torch.nn.functional.linear and not kwargs:
@@ -43,8 +44,8 @@ def _product(run: Run, out: Array, left: Array, right: Array, bias: Array | None
     target, first, second = map(torch.from_numpy, (out, left, right))
     offset = None if bias is None else torch.from_numpy(bias)
     if HAS_AVX512:
-        linear, weight = torch.ops.mkldnn._linear_pointwise.default, second.T
-        run(lambda: target.copy_(linear(first, weight, offset, "none", [], "")))
+        weight = second.T
+        run(lambda: target.copy_(onednn_linear(first, weight, offset)))
     elif offset is None:
         run(torch.mm, first, second, out=target)
     else:

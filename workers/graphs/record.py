@@ -1,29 +1,25 @@
 """Recording the operators that a torch function runs, its backward pass included."""
 
 import contextlib
-import pickle
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..internals.torch_internals import OperatorMode, signature_of, unvalidated_distributions
+from .attributes import Attributes, Untraceable
 from .kernels import KERNELS, Kernel
 from .replay import Call, Graph, Ref
-from .snapshot import Snapshot
 
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _TORCH_ONLY = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class Untraceable(Exception):
-    """A replay would not do what the function does."""
+class _Recorder(OperatorMode):
+    """The graph of the operators that run within it."""
 
-
-class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = Graph([], {}, {}, {})
@@ -31,21 +27,31 @@ class _Recorder(TorchDispatchMode):
         self.effects: list[bool] = []
         # Storages go by their address, so none may be freed and reused meanwhile.
         self._alive: list[torch.Tensor] = []
+        # What the function has made from nothing is the same every time, so Python may look at it.
+        self._constants: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.lift_fresh.default:
             # A tensor made from Python data must be made anew at each replay, in case it is changed in place.
             func = torch.ops.aten.lift_fresh_copy.default
-        kwargs, schema = kwargs or {}, func._schema
-        if func.namespace != "aten" or _DATA_DEPENDENT & set(func.tags):
-            raise Untraceable(f"it looks at its data in Python, or uses an unknown operator ({func})")
+        kwargs, schema = kwargs or {}, signature_of(func)
+        if func.namespace != "aten":
+            raise Untraceable(f"it uses an unknown operator ({func})")
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
         arguments = {each.name: self.refer(given.get(each.name, each.default_value)) for each in schema.arguments}
+        inputs = {ref.storage for ref in Call("", arguments, []).refs()}
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        is_constant = inputs <= self._constants and not is_random
+        if _DATA_DEPENDENT & set(func.tags) and not is_constant:
+            raise Untraceable(f"it looks at its data in Python ({func})")
         result = func(*args, **kwargs)
 
         results = self.refer(result if isinstance(result, tuple | list) else [result], made=True)
-        inputs = {ref.storage for ref in Call("", arguments, []).refs()}
         written = [ref for ref in results if isinstance(ref, Ref)]
+        if is_constant:
+            self._constants.update(ref.storage for ref in written)
+        elif schema.is_mutable:
+            self._constants -= inputs
         is_view = not schema.is_mutable and all(ref.storage in inputs for ref in written)
         if not is_view and torch.Tag.inplace_view not in func.tags:
             name = str(func).removeprefix("aten.")
@@ -54,7 +60,7 @@ class _Recorder(TorchDispatchMode):
             else:
                 arguments = {key: arguments[key] for key in given}
             self.graph.calls.append(Call(name, arguments, results))
-            self.effects.append(torch.Tag.nondeterministic_seeded in func.tags or (schema.is_mutable and not written))
+            self.effects.append(is_random or (schema.is_mutable and not written))
         return result
 
     def refer(self, value: Any, made: bool = False) -> Any:
@@ -85,7 +91,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _NoPeeking(TorchFunctionMode):
-    """For the functions that read a tensor without running an operator."""
+    """A guard against the functions that read a tensor without running an operator."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,8 +125,9 @@ def record(
     recorder = _Recorder()
     graph = recorder.graph
     try:
-        with _python_unchanged(network), recorder.undone(), unvalidated_distributions(), _NoPeeking(), recorder:
-            function()
+        with _assigning_nothing(network or torch.nn.Module()), recorder.undone(), unvalidated_distributions():  # noqa: SIM117
+            with _without_onednn(), _NoPeeking(), recorder:
+                function()
         _drop_unused_calls(graph, recorder.effects)
         seen = []
         for run in (function, graph.bind(kernels=kernels)):
@@ -151,28 +158,23 @@ def _drop_unused_calls(graph: Graph, effects: list[bool]) -> None:
 
 
 @contextlib.contextmanager
-def _python_unchanged(network: torch.nn.Module | None) -> Iterator[None]:
-    """A replay would not count, assign or draw in Python. Attributes and the global generators are put back."""
-    snapshot, generators = Snapshot(network or torch.nn.Module()), (random.getstate(), np.random.get_state())
+def _assigning_nothing(network: torch.nn.Module) -> Iterator[None]:
+    """A replay would not count or assign in Python."""
+    attributes = Attributes(network)
     try:
         yield
-        if not snapshot.holds():
-            raise Untraceable("it assigns to attributes, or changes other Python objects")
-        if pickle.dumps(generators) != pickle.dumps((random.getstate(), np.random.get_state())):
-            raise Untraceable("it draws random numbers outside torch")
+        if not attributes.are_unchanged():
+            raise Untraceable("it assigns to its attributes")
     finally:
-        snapshot.restore()
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+        attributes.restore()
 
 
 @contextlib.contextmanager
-def unvalidated_distributions() -> Iterator[None]:
-    """torch's checks of a distribution's arguments branch on the data, and refuse what unused rows may give."""
-    distribution = torch.distributions.Distribution
-    before = distribution._validate_args
-    distribution.set_default_validate_args(False)
+def _without_onednn() -> Iterator[None]:
+    """In oneDNN an LSTM is one operator, which has no kernel. Without, it is made of those that have."""
+    backend: Any = torch.backends.mkldnn
+    before, backend.enabled = backend.enabled, False
     try:
         yield
     finally:
-        distribution.set_default_validate_args(before)
+        backend.enabled = before

@@ -28,6 +28,8 @@ class Ref:
 
 @dataclass
 class Call:
+    """One run of an operator."""
+
     operator: str
     arguments: dict[str, Any]
     results: list[Ref | None]
@@ -39,6 +41,8 @@ class Call:
 
 @dataclass
 class Graph:
+    """A recording: the calls that a function made, and the memory that they used."""
+
     calls: list[Call]
     # The bytes of each tensor that existed beforehand, shared with that tensor until the graph is pickled.
     lasting: dict[int, np.ndarray]

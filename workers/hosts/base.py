@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Protocol
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...envs.errors import GymwireError
-from ..worker import Worker, WorkerStatus
+from ..worker import Worker, WorkerMethod, WorkerStatus
 
 POLL_S = 0.2
 
 
 class Placement(BaseModel):
+    """The `workers` settings: how many there are, and what each asks of a cluster."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     count: int | None = Field(default=None, ge=0, description="Ray workers (null: 2, or 1 for one replica; 0: no Ray)")
@@ -25,6 +27,8 @@ class Placement(BaseModel):
 
 
 class Reply(NamedTuple):
+    """A worker's answer to a call."""
+
     result: Any
     error: BaseException | None
     status: WorkerStatus
@@ -39,7 +43,7 @@ class NoRoom(GymwireError):
 
 
 class PoolListener(NamedTuple):
-    """What a host may ask of the side that waits for it."""
+    """The side that waits for the workers, as a host sees it."""
 
     # Hears of faults and simulator output.
     listen: Callable[[WorkerStatus], None] = lambda _: None
@@ -48,14 +52,16 @@ class PoolListener(NamedTuple):
 
 
 class Host(Protocol):
+    """A place where one worker lives, and the way to call it there."""
+
     def ready(self) -> str:
         """Wait until the worker has a place, and say where that is."""
         ...
 
-    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
+    def pack(self, method: WorkerMethod, shared: tuple[Any, ...], receivers: int) -> Any:
         """Arguments that go to several workers, in the form that `send` takes."""
 
-    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None: ...
+    def send(self, method: WorkerMethod, shared: Any, own: tuple[Any, ...], silence_s: float) -> None: ...
 
     def poll(self) -> Reply | None:
         """The reply, if it comes within a moment. May raise `WorkerLost`."""
@@ -66,9 +72,9 @@ class Host(Protocol):
     def close(self, gently: bool = True) -> None: ...
 
 
-def answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+def answer(worker: Worker, method: WorkerMethod, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
     try:
-        return getattr(worker, method)(*arguments), None
+        return method(worker, *arguments), None
     except Exception as error:
         return None, error
     except SystemExit as stop:

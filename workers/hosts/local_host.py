@@ -3,21 +3,23 @@
 import time
 from typing import Any
 
-from ..worker import Worker
+from ..worker import Worker, WorkerMethod
 from .base import POLL_S, PoolListener, Reply, answer
 
 
 class LocalHost:
+    """The host of a worker in this process. A call runs when its reply is polled."""
+
     def __init__(self, indices: range, listener: PoolListener) -> None:
         self._worker, self._listener, self._next_status = Worker(0, indices, self._meanwhile), listener, 0.0
 
     def ready(self) -> str:
         return "this process"
 
-    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
+    def pack(self, method: WorkerMethod, shared: tuple[Any, ...], receivers: int) -> Any:
         return shared
 
-    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
+    def send(self, method: WorkerMethod, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
         self._call = method, (*shared, *own)
 
     def poll(self) -> Reply:

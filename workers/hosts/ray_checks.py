@@ -31,6 +31,8 @@ class Snapshot(NamedTuple):
 
 
 class Listener(NamedTuple):
+    """A socket that takes connections."""
+
     host: ipaddress.IPv4Address | ipaddress.IPv6Address
     port: int
     # As a link in /proc/PID/fd names it.

@@ -15,7 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ...envs.errors import GymwireError
 from ..allocator import keep_freed_memory
 from ..tracebacks import describe_bug
-from ..worker import Worker, WorkerStatus
+from ..worker import Worker, WorkerMethod, WorkerStatus
 from .base import POLL_S, NoRoom, Placement, PoolListener, Reply, WorkerLost, answer
 from .channel import Payload, SocketChannel, unwrap, wrap
 from .session import LearnerEnvironment, origin
@@ -26,7 +26,10 @@ INLINE_BYTES = 100 * 1024
 
 
 class GymwireWorker:
-    """Arguments and results cross as pickles, which is faster than Ray's serialiser and leaves arrays writable."""
+    """The Ray actor around a worker.
+
+    Arguments and results cross as pickles, which is faster than Ray's serialiser and leaves arrays writable.
+    """
 
     def __init__(self, number: int, indices: range, origin: LearnerEnvironment | None) -> None:
         if origin:
@@ -41,24 +44,24 @@ class GymwireWorker:
     def where(self) -> str:
         return f"{socket.gethostname()} ({ray.util.get_node_ip_address()}, pid {os.getpid()})"
 
-    def call(self, method: str, shared: Payload, own: Payload, apart: bool = False) -> Payload:
+    def call(self, method: WorkerMethod, shared: Payload, own: Payload, apart: bool = False) -> Payload:
         with self._busy:
             self._is_interrupted = False
             try:
                 result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
             except Exception as obstacle:
                 result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
-            if method == "install":
+            if method is Worker.install:
                 gc.freeze()
         status = self.status()
         try:
-            is_plain = method == "collect" and bool(result) and not result[0].infos
+            is_plain = method is Worker.collect and bool(result) and not result[0].infos
             reply = wrap(Reply(result, error, status), is_plain, apart)
             if error:
                 unwrap(reply)
         except Exception as obstacle:
             about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
-            reply = wrap(Reply(None, GymwireError(f"A worker's {method} ended with {about}"), status))
+            reply = wrap(Reply(None, GymwireError(f"A worker's {method.__name__} ended with {about}"), status))
         return reply
 
     def dial(self, path: str) -> bool:
@@ -95,6 +98,8 @@ class GymwireWorker:
 
 
 class RayHost:
+    """The host of a worker on any node of a Ray cluster."""
+
     def __init__(
         self, number: int, indices: range, placement: Placement, listener: PoolListener, replaces: bool
     ) -> None:
@@ -127,11 +132,11 @@ class RayHost:
                 raise NoRoom(_no_room(self._placement))
         return where
 
-    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
+    def pack(self, method: WorkerMethod, shared: tuple[Any, ...], receivers: int) -> Any:
         payload = wrap(shared)
         return ray.put(payload) if receivers > 1 and len(payload[0]) > INLINE_BYTES else payload
 
-    def send(self, method: str, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
+    def send(self, method: WorkerMethod, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
         self._deliver(method, shared, wrap(own, is_plain=not own))
         self._heard, self._silence_s = time.monotonic(), silence_s
 
@@ -170,7 +175,7 @@ class RayHost:
                 self._beats, self._heard = status.beats, time.monotonic()
             self._listener.listen(status)
 
-    def _deliver(self, method: str, shared: Any, own: Payload) -> None:
+    def _deliver(self, method: WorkerMethod, shared: Any, own: Payload) -> None:
         self._reply = self._actor.call.remote(method, shared, own)
 
     def _receive(self) -> Reply | None:

@@ -9,6 +9,7 @@ import socket
 import tempfile
 from typing import Any
 
+from ..worker import Worker, WorkerMethod
 from .base import POLL_S, Reply, WorkerLost
 from .channel import Payload, SocketChannel, unwrap, wrap
 from .ray_host import RayHost
@@ -19,6 +20,8 @@ STALL_S = 30
 
 
 class SocketHost(RayHost):
+    """The host of a Ray worker on this machine, whose calls go around Ray."""
+
     _channel: SocketChannel | None = None
     _unanswered = False
 
@@ -33,15 +36,15 @@ class SocketHost(RayHost):
             self._channel = SocketChannel(listener.accept()[0], STALL_S)
         return where
 
-    def pack(self, method: str, shared: tuple[Any, ...], receivers: int) -> Any:
-        return wrap(shared, is_plain=method == "collect", apart=True)
+    def pack(self, method: WorkerMethod, shared: tuple[Any, ...], receivers: int) -> Any:
+        return wrap(shared, is_plain=method is Worker.collect, apart=True)
 
     def close(self, gently: bool = True) -> None:
         if self._channel:
             self._channel.close()
         super().close(gently)
 
-    def _deliver(self, method: str, shared: Any, own: Payload) -> None:
+    def _deliver(self, method: WorkerMethod, shared: Any, own: Payload) -> None:
         self._outgoing: tuple[Any, Payload] | None = (method, own), shared
         self._flush()
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ...envs.errors import GymwireError
 
@@ -53,3 +54,17 @@ def start_local(folder: str) -> None:
         if "_temp_dir" not in str(error):
             raise
         raise refusal(f"it cannot be given a closed folder ({error})") from None
+
+
+def job_client(address: str, timeout_s: float, around: Callable[[], contextlib.AbstractContextManager[None]]) -> Any:
+    """A client of the Jobs API whose every request has a deadline, which Ray's lack, and is made within `around()`."""
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        """Ray's client, with its one method that sends requests overridden."""
+
+        def _do_request(self, *arguments: Any, **keywords: Any) -> Any:
+            with around():
+                return super()._do_request(*arguments, timeout=(10, timeout_s), **keywords)
+
+    return Client(address)

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import sys
+import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -17,10 +19,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from ...envs.errors import GymwireError
-from ..graphs.reach import is_library
+from ..internals.torch_internals import registered_parts
+from ..libraries import is_stock
 
 # Code, and objects of other libraries. They stay as the constructor makes them.
 _AS_BUILT = {"kind": "as built"}
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 _NUMPY_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -35,8 +39,11 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 _BUILT_TEXTS = weakref.WeakKeyDictionary[Any, Mapping[str, str]]()
 
 
-class State(NamedTuple):
-    """`tree` is JSON data. It names each tensor and array by its path, such as `features_extractor.matrix`."""
+class ObjectState(NamedTuple):
+    """The data of an object.
+
+    `tree` is JSON, and names each tensor and array by its path, such as `features_extractor.matrix`.
+    """
 
     tree: Any
     arrays: dict[str, Any]
@@ -44,8 +51,8 @@ class State(NamedTuple):
     unknown: tuple[str, ...] = ()
     texts: Mapping[str, str] = {}
 
-    def in_numpy(self) -> "State":
-        return State(self.tree, {path: as_array(part) for path, part in self.arrays.items()})
+    def in_numpy(self) -> "ObjectState":
+        return ObjectState(self.tree, {path: as_array(part) for path, part in self.arrays.items()})
 
 
 def note_as_built(network: torch.nn.Module) -> None:
@@ -57,10 +64,12 @@ def as_array(part: Any) -> np.ndarray:
     return part.detach().cpu().numpy() if isinstance(part, torch.Tensor) else part
 
 
-def state_of(holder: Any, left_out: Container[int] = (), is_secret: Callable[[Any], bool] = lambda _: False) -> State:
+def state_of(
+    holder: Any, left_out: Container[int] = (), is_secret: Callable[[Any], bool] = lambda _: False
+) -> ObjectState:
     """What the attributes hold, through layers, containers and the user's own objects. `left_out` has ids."""
     arrays, seen, unknown = dict[str, Any](), dict[int, Any](), list[str]()
-    texts, built_texts = dict[str, str](), _BUILT_TEXTS.get(holder, {})
+    texts, built_texts = dict[str, str](), _built_texts(holder)
 
     def describe(value: Any, path: str) -> Any:
         if type(value) in (bool, int, float, str, type(None)):
@@ -97,10 +106,10 @@ def state_of(holder: Any, left_out: Container[int] = (), is_secret: Callable[[An
         unknown.append(path)
         return _AS_BUILT
 
-    return State(describe(holder, ""), arrays, tuple(unknown), texts)
+    return ObjectState(describe(holder, ""), arrays, tuple(unknown), texts)
 
 
-def restore_state(holder: Any, state: State) -> None:
+def restore_state(holder: Any, state: ObjectState) -> None:
     """Into an object that was built as the described one was. Tensors and containers are changed in place."""
     made = dict[str, Any]()
 
@@ -119,7 +128,7 @@ def restore_state(holder: Any, state: State) -> None:
             case {"kind": "tensor" | "array" as kind, "path": path}:
                 return _filled(old, as_array(state.arrays[path]), kind)
             case {"kind": "built text", "path": path}:
-                return _BUILT_TEXTS.get(holder, {}).get(path, old)
+                return _built_texts(holder).get(path, old)
             case {"kind": "enum", "name": name} if isinstance(old, Enum):
                 return type(old).__members__.get(name, old)
             case {"kind": "generator", "state": inner} if type(old) in _GENERATORS:
@@ -152,7 +161,7 @@ def preserved(network: torch.nn.Module) -> Iterator[None]:
     """Whatever running the network does to its own data meanwhile is undone, such as advancing its own generator."""
     parameters = set(map(id, network.parameters()))
     tree, arrays, *_ = state_of(network, parameters).in_numpy()
-    before = State(tree, {path: array.copy() for path, array in arrays.items()})
+    before = ObjectState(tree, {path: array.copy() for path, array in arrays.items()})
     try:
         yield
         if set(map(id, network.parameters())) != parameters:
@@ -168,6 +177,10 @@ def preserved(network: torch.nn.Module) -> Iterator[None]:
             restore_state(network, before)
 
 
+def _built_texts(holder: Any) -> Mapping[str, str]:
+    return _BUILT_TEXTS.get(holder, {}) if isinstance(holder, torch.nn.Module) else {}
+
+
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout is torch.strided and value.dtype in _NUMPY_TYPES and not torch.nn.parameter.is_lazy(value)
@@ -178,19 +191,25 @@ def _holds_data(value: Any) -> bool:
     if isinstance(value, torch.nn.Module | SimpleNamespace | RunningMeanStd):
         return True
     is_collaborator = isinstance(value, BaseAlgorithm | BaseCallback | gymnasium.Env | torch.optim.Optimizer | type)
-    return hasattr(value, "__dict__") and not is_collaborator and not is_library(type(value).__module__)
+    return hasattr(value, "__dict__") and not is_collaborator and not _is_installed(type(value))
+
+
+def _is_installed(cls: type) -> bool:
+    package, file = cls.__module__.partition(".")[0], getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return is_stock(cls) or package in ("gymwire", *sys.builtin_module_names) or file.startswith(_INSTALLED)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
     if not isinstance(value, torch.nn.Module):
         return dict(vars(value))
     plain = {name: item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE}
-    return {**dict(value._parameters.items()), **dict(value._buffers.items()), **dict(value._modules.items()), **plain}
+    parameters, buffers, layers = registered_parts(value)
+    return parameters | buffers | layers | plain
 
 
 def _assign(holder: Any, name: str, value: Any) -> None:
     if isinstance(holder, torch.nn.Module):
-        is_parameter = name in holder._parameters and isinstance(value, torch.Tensor)
+        is_parameter = name in registered_parts(holder)[0] and isinstance(value, torch.Tensor)
         setattr(holder, name, torch.nn.Parameter(value) if is_parameter else value)
     else:
         # Past a frozen dataclass's own `__setattr__`.

@@ -16,7 +16,7 @@ def observation_statistics(normalizer: VecNormalize | None) -> dict[str, Running
 
 
 class ObservationPreprocessor:
-    """Turns an env's observations into what its policy sees, as SB3's VecEnv wrappers would."""
+    """The transposing and normalising that SB3's VecEnv wrappers would do to an env's observations."""
 
     def __init__(self, model: BaseAlgorithm) -> None:
         assert model.env

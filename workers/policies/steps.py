@@ -1,56 +1,169 @@
-"""An SB3 policy as a function of raw observations and noise. No network is written here: these call SB3's own."""
+"""An SB3 policy as the step that an actor runs. No network is written here: these call SB3's own."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import distributions as kinds
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.overrides import TorchFunctionMode
 
-from ...envs.errors import GymwireError
-from ..acting.actor import Actor, Noise, Weights
+from ...envs.adapters.masks import MaskLayout
+from ..acting.actor import Actor, Weights
 from ..batches import Batch, each, take
-from ..graphs.record import unvalidated_distributions
-from ..randomness import seeded_globally
-from .network_state import note_as_built, preserved, restore_state
-from .preprocessing import ObservationPreprocessor, moments_of
-
-_LOCK_STEP_ADVICE = "A subclass of the algorithm would run in lock-step, and act as SB3 does."
-
-
-class Diverged(GymwireError):
-    def __str__(self) -> str:
-        return "Training diverged: a loss or a weight is not finite. Lower algo.learning_rate, or set normalize=true."
+from ..internals.sb3_internals import likeliest_actions
+from ..internals.torch_internals import unvalidated_distributions
+from ..libraries import extends_contrib
+from .building import PolicyBuilder
+from .network_state import restore_state
+from .preprocessing import ObservationPreprocessor
+from .sampling import sample
 
 
-def is_stock(policy: torch.nn.Module) -> bool:
-    """Whether it has no layer of the user's, so that only the numbers in its parameters and buffers change."""
-    return all(type(layer).__module__.partition(".")[0] in ("torch", "stable_baselines3") for layer in policy.modules())
+def is_masked(policy: Any) -> bool:
+    return extends_contrib(type(policy), "MaskableActorCriticPolicy")
 
 
-class PolicyBuilder(NamedTuple):
-    """Builds a CPU policy from the learner's seed, so that whatever its constructor draws comes out the same."""
+def is_recurrent(policy: Any) -> bool:
+    return extends_contrib(type(policy), "RecurrentActorCriticPolicy")
 
-    construct: Callable[[], Any]
-    seed: int
 
-    def __call__(self) -> Any:
-        with seeded_globally(self.seed):
-            policy = self.construct()
-        note_as_built(policy)
-        policy.set_training_mode(False)
-        return policy.requires_grad_(False)
+class StepOutput(NamedTuple):
+    """What the policy step gives for a batch."""
+
+    actions: torch.Tensor
+    state: torch.Tensor
+    # As a `Probe` has them.
+    readings: torch.Tensor
+
+
+class ActionDistribution(NamedTuple):
+    """SB3's distribution of a stochastic policy's actions, and the recurrent state that follows."""
+
+    distribution: Any
+    log_std: Any
+    state: torch.Tensor
+
+
+@dataclass
+class TorchPolicy:
+    """A policy as a pure function of raw observations. It is pickled unbuilt, and called to build it."""
+
+    build: PolicyBuilder
+    preprocess: ObservationPreprocessor
+    moments: dict[str, Any]
+    policy: Any = None
+
+    def __call__(self) -> Self:
+        return self.around(self.build())
+
+    def around(self, policy: Any) -> Self:
+        moments = {name: torch.as_tensor(value).clone() for name, value in self.moments.items()}
+        return dataclasses.replace(self, moments=moments, policy=policy)
+
+    def mask_width(self) -> int:
+        return MaskLayout(self.policy.action_space).width if is_masked(self.policy) else 0
+
+    def state_width(self) -> int:
+        """A row's state is the hidden and the cell state of each layer of the actor's LSTM."""
+        return 2 * math.prod(self.policy.lstm_hidden_state_shape) if is_recurrent(self.policy) else 0
+
+    @torch.no_grad()
+    def step(self, observations: Batch, mask: torch.Tensor, state: torch.Tensor, noise: torch.Tensor) -> StepOutput:
+        seen = self.see(observations)
+        if found := self.distribution(seen, mask, state.to(self.policy.device)):
+            actions, readings = sample(found.distribution, found.log_std, noise.to(self.policy.device))
+            return StepOutput(actions, found.state, readings)
+        with _Choices() as choices:
+            actions = likeliest_actions(self.policy, seen)
+        return StepOutput(actions, state, choices.readings(actions, self.policy.action_space))
+
+    def see(self, observations: Batch) -> Batch:
+        return each(lambda part: part.to(self.policy.device), self.preprocess(observations, self.moments))
+
+    @unvalidated_distributions()
+    def distribution(self, seen: Batch, mask: torch.Tensor, state: torch.Tensor) -> ActionDistribution | None:
+        """None for a policy that is not stochastic."""
+        policy = self.policy
+        log_std, actor = getattr(policy, "log_std", None), getattr(policy, "actor", None)
+        if is_masked(policy):
+            return ActionDistribution(policy.get_distribution(seen, mask), log_std, state)
+        if is_recurrent(policy):
+            # The actor has zeroed the state of each row whose episode starts.
+            no_starts = torch.zeros(len(state), device=state.device)
+            distribution, after = policy.get_distribution(seen, lstm_state(state, policy), no_starts)
+            return ActionDistribution(distribution, log_std, torch.stack(after).permute(2, 0, 1, 3).flatten(1))
+        if isinstance(policy, ActorCriticPolicy):
+            return ActionDistribution(policy.get_distribution(seen), log_std, state)
+        if actor and hasattr(actor, "get_action_dist_params"):
+            mean, log_std, extras = actor.get_action_dist_params(seen)
+            return ActionDistribution(actor.action_dist.proba_distribution(mean, log_std, **extras), log_std, state)
+        return None
+
+    def fill(self, block: dict[str, torch.Tensor]) -> torch.Tensor:
+        """The step, from and into the buffers of an actor's block. Returns the readings."""
+        observed = {name.removeprefix("observation/"): part for name, part in block.items() if "/" in name}
+        output = self.step(observed.get("", observed), block["mask"], block["state"], block["noise"])
+        block["actions"].copy_(output.actions.reshape(block["actions"].shape))
+        if block["state"].numel():
+            block["next_state"].copy_(output.state)
+        return output.readings
+
+    def load(self, names: list[str], weights: Weights) -> None:
+        self.moments = {name: torch.tensor(value) for name, value in zip(names, weights.arrays, strict=True)}
+        restore_state(self.policy, weights.state)
+
+    def act(self, actor: Actor, rows: Collection[int]) -> None:
+        size = actor.plan.block
+        for block in {row // size for row in rows}:
+            self.fill(each(torch.from_numpy, actor.block(block * size)))
+
+    def read(self, actor: Actor) -> np.ndarray:
+        return np.array(self.fill(each(torch.from_numpy, actor.block(0))).cpu().numpy(), np.float32)
+
+
+@dataclass
+class PredictingPolicy(TorchPolicy):
+    """A policy that acts in its own way, through its `predict`. It gives only its most likely actions."""
+
+    # By row. The actor's state only says whether there is one, since it may be of any type.
+    states: dict[int, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def state_width(self) -> int:
+        return 1
+
+    def act(self, actor: Actor, rows: Collection[int]) -> None:
+        for row in rows:
+            one = slice(row, row + 1)
+            seen = each(torch.Tensor.numpy, self.preprocess(take(actor.observations, one), self.moments))
+            starts = actor.states[row] == 0
+            masks = {"action_masks": actor.masks[one]} if actor.plan.mask_width else {}
+            state = None if starts else self.states[row]
+            actions, self.states[row] = self.policy.predict(seen, state, starts, deterministic=True, **masks)
+            actor.actions[row], actor.next_states[row] = actions[0], 1
+
+    def read(self, actor: Actor) -> np.ndarray:
+        assert actor.plan.block == 1
+        actor.states[0] = 0
+        with _Choices() as choices:
+            self.act(actor, (0,))
+        readings = choices.readings(torch.from_numpy(actor.actions[:1]), self.policy.action_space)
+        return np.array(readings.cpu().numpy(), np.float32)
+
+
+def lstm_state(state: torch.Tensor, policy: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows of an actor's state, as the hidden and the cell state that torch's LSTM takes."""
+    layers, _, size = policy.lstm_hidden_state_shape
+    hidden, cell = state.reshape(len(state), 2, layers, size).permute(1, 2, 0, 3).contiguous()
+    return hidden, cell
 
 
 class _Choices(TorchFunctionMode):
-    """Notes what `argmax` is taken of, which for a policy that only returns its choice is the one way to see them."""
+    """The values that `argmax` is taken of within it. A policy that returns only its choice shows them no other way."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,162 +179,3 @@ class _Choices(TorchFunctionMode):
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and len(self.values) >= count:
             return torch.cat([values.reshape(rows, -1) for values in self.values[-count:]], 1)
         return actions.reshape(rows, -1)
-
-
-@dataclass
-class TorchPolicy:
-    """A policy, from raw observations and noise to actions. It is pickled unbuilt, and called to build it."""
-
-    build: Any
-    lens: ObservationPreprocessor
-    moments: dict[str, Any]
-    policy: Any = None
-    # A recurrent policy's, by row.
-    states: dict[int, Any] = dataclasses.field(default_factory=dict)
-
-    def __call__(self) -> Self:
-        return self.around(self.build())
-
-    def around(self, policy: Any) -> Self:
-        moments = {name: torch.tensor(value) for name, value in self.moments.items()}
-        return dataclasses.replace(self, moments=moments, policy=policy, states={})
-
-    def load(self, names: list[str], weights: Weights) -> None:
-        self.moments = {name: torch.tensor(value) for name, value in zip(names, weights.arrays, strict=True)}
-        restore_state(self.policy, weights.state)
-
-    def act(self, actor: Actor, rows: Iterable[int]) -> None:
-        size = actor.plan.block
-        for block in {row // size for row in rows}:
-            self.fill({name: torch.from_numpy(array) for name, array in actor.block(block * size).items()})
-
-    def read(self, actor: Actor) -> np.ndarray:
-        readings = self.fill({name: torch.from_numpy(array) for name, array in actor.block(0).items()})
-        return np.array(readings.cpu().numpy(), np.float32)
-
-    @torch.no_grad()
-    def fill(self, block: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Write a block's actions. Returns its readings, as a `Probe` has them."""
-        observed = {name.removeprefix("observation/"): part for name, part in block.items() if "/" in name}
-        seen = self.see(observed.get("", observed))
-        if found := self.distribution(seen):
-            actions, readings = _sample(*found, block["noise"].to(self.policy.device))
-        else:
-            with _Choices() as choices:
-                actions = self.policy._predict(seen, deterministic=True)
-            readings = choices.readings(actions, self.policy.action_space)
-        block["actions"].copy_(actions.reshape(block["actions"].shape))
-        return readings
-
-    def see(self, observations: Batch) -> Batch:
-        return each(lambda part: part.to(self.policy.device), self.lens(observations, self.moments))
-
-    @unvalidated_distributions()
-    def distribution(self, seen: Batch) -> tuple[Any, Any] | None:
-        """The distribution of actions and its log_std, if the policy is a stochastic one."""
-        if isinstance(self.policy, ActorCriticPolicy):
-            return self.policy.get_distribution(seen), getattr(self.policy, "log_std", None)
-        actor: Any = getattr(self.policy, "actor", None)
-        if hasattr(actor, "get_action_dist_params"):
-            mean, log_std, extras = actor.get_action_dist_params(seen)
-            return actor.action_dist.proba_distribution(mean, log_std, **extras), log_std
-        return None
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """For running the learner's own policy without leaving a trace in its training."""
-        was_training = self.policy.training
-        self.policy.set_training_mode(False)
-        try:
-            keeping = contextlib.nullcontext() if is_stock(self.policy) else preserved(self.policy)
-            with torch.no_grad(), unvalidated_distributions(), seeded_globally(0), keeping:
-                yield
-        finally:
-            self.policy.set_training_mode(was_training)
-
-    def refuse_other_ways_of_acting(self, observations: Batch) -> None:
-        """SB3 acts through `forward` and `predict`. A user's policy may override them and not what they call."""
-        policy, seen = self.policy, self.see(observations)
-        with self.evaluating():
-            found = self.distribution(seen)
-            ours = found[0].get_actions(deterministic=True) if found else policy._predict(seen, deterministic=True)
-            log_probs = found[0].log_prob(ours) if found and isinstance(policy, ActorCriticPolicy) else None
-        results: dict[str, tuple[Any, Any]] = {}
-        if log_probs is not None:
-            with self.evaluating():
-                actions, _, theirs = policy(seen, deterministic=True)
-            results["forward"] = np.append(ours.cpu(), log_probs.cpu()), np.append(actions.cpu(), theirs.cpu())
-        with self.evaluating():
-            predicted, _ = policy.predict(each(lambda part: part.cpu().numpy(), seen), deterministic=True)
-        sent, space = ours.cpu().numpy().reshape(predicted.shape), policy.action_space
-        if isinstance(space, spaces.Box):
-            sent = policy.unscale_action(sent) if policy.squash_output else sent.clip(space.low, space.high)
-        results["predict"] = sent, predicted
-        for name, pair in results.items():
-            if not np.allclose(*pair, rtol=1e-3, atol=1e-4, equal_nan=True):
-                raise GymwireError(
-                    f"{type(policy).__name__}.{name} gives other actions than the methods that the workers act "
-                    "through, which are get_distribution, get_action_dist_params or _predict. Make them agree. "
-                    f"{_LOCK_STEP_ADVICE}"
-                )
-
-
-class Predictor(TorchPolicy):
-    """For algorithms that are not built in: the policy's own `predict`, with a recurrent state for each row."""
-
-    def act(self, actor: Actor, rows: Iterable[int]) -> None:
-        for row in rows:
-            seen = each(torch.Tensor.numpy, self.lens(take(actor.observations, slice(row, row + 1)), self.moments))
-            state = None if actor.starts[row] else self.states[row]
-            actions, self.states[row] = self.policy.predict(
-                seen, state, actor.starts[row : row + 1], deterministic=True
-            )
-            actor.actions[row], actor.starts[row] = actions[0], False
-
-    def read(self, actor: Actor) -> np.ndarray:
-        assert actor.plan.block == 1
-        with _Choices() as choices:
-            self.act(actor, (0,))
-        readings = choices.readings(torch.from_numpy(actor.actions[:1]), self.policy.action_space)
-        return np.array(readings.cpu().numpy(), np.float32)
-
-    def refuse_other_ways_of_acting(self, observations: Batch) -> None:
-        """It has no other."""
-
-
-def _sample(kind: Any, log_std: Any, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A sample of an SB3 distribution, as a function of the noise that `noise_for` describes, and its readings."""
-    inner = kind.distribution
-    if isinstance(kind, kinds.CategoricalDistribution):
-        return (inner.logits + noise).argmax(1), inner.logits
-    if isinstance(kind, kinds.MultiCategoricalDistribution):
-        logits = torch.cat([part.logits for part in inner], 1)
-        shares = (logits + noise).split([int(size) for size in kind.action_dims], 1)
-        return torch.stack([share.argmax(1) for share in shares], 1), logits
-    if isinstance(kind, kinds.BernoulliDistribution):
-        return inner.logits + noise > 0, inner.logits
-    if isinstance(kind, kinds.StateDependentNoiseDistribution):
-        actions = inner.mean + torch.bmm(kind._latent_sde.unsqueeze(1), kind.get_std(log_std) * noise).squeeze(1)
-        return actions.tanh() if kind.bijector else actions, actions
-    actions = inner.mean + inner.stddev * noise
-    return actions.tanh() if isinstance(kind, kinds.SquashedDiagGaussianDistribution) else actions, actions
-
-
-def noise_for(model: BaseAlgorithm, observations: Batch) -> Noise:
-    head = TorchPolicy(None, ObservationPreprocessor(model), moments_of(model)).around(model.policy)
-    with head.evaluating():
-        kind, _ = head.distribution(head.see(observations)) or (None, None)
-    if kind is None:
-        return Noise()
-    if isinstance(kind, kinds.CategoricalDistribution):
-        return Noise("gumbel", (kind.action_dim,))
-    if isinstance(kind, kinds.MultiCategoricalDistribution):
-        return Noise("gumbel", (int(sum(kind.action_dims)),))
-    if isinstance(kind, kinds.BernoulliDistribution):
-        return Noise("logistic", (kind.action_dims,))
-    if isinstance(kind, kinds.StateDependentNoiseDistribution):
-        shape = (kind.latent_sde_dim or 0, kind.action_dim)
-        return Noise(shape=shape, hold=model.sde_sample_freq if model.sde_sample_freq > 0 else None)
-    if isinstance(kind, kinds.DiagGaussianDistribution):
-        return Noise(shape=(kind.action_dim,))
-    raise GymwireError(f"Workers cannot sample a {type(kind).__name__}. {_LOCK_STEP_ADVICE}")

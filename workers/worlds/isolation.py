@@ -3,7 +3,6 @@
 One replica is watched while it plays a few seeded steps. What it sees must not depend on what the others do.
 """
 
-import copy
 import hashlib
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +29,8 @@ TRIES = 5
 
 
 class WorldVerdict(Enum):
+    """The answer to whether each replica has a world of its own."""
+
     SEPARATE = "yes"
     SHARED = "no"
     DISTURBED = "unknown, since another replica changes an episode, perhaps only through a shared random generator"
@@ -61,10 +62,8 @@ class Move(NamedTuple):
             if self.resets or replica.observation is None:
                 replica.begin(self.seed)
                 return MoveResult() if self.resets else None
-            space = copy.deepcopy(replica.env.action_space)
-            space.seed(self.seed)
             with deadline(self.timeout_s):
-                reward, terminated, truncated, _ = replica.step(space.sample())
+                reward, terminated, truncated, _ = replica.step(replica.random_action(self.seed))
         except ConnectionFault:
             return None
         except TimeoutError:
@@ -92,9 +91,9 @@ def fingerprint(replica: Replica) -> bytes | None:
     """What a replica shows, inside and outside its wrappers, over the same few moves. None after a fault."""
     seen = b""
     for move in (Move(True, 0), *(Move(False, step) for step in range(STEPS))):
-        if not (sight := move.make(replica)):
+        if not (result := move.make(replica)):
             return None
-        seen += sight.digest + _digest((replica.observation, sight.ended))
+        seen += result.digest + _digest((replica.observation, result.ended))
     return seen
 
 
@@ -110,6 +109,8 @@ def judge(turn: Turn, is_connected: Callable[[], bool]) -> WorldVerdict:
 
 
 class _Experiment:
+    """One test for a shared world."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn, self._steps, self._slowest_s = turn, STEPS, 0.0
 
@@ -167,27 +168,27 @@ class _Experiment:
     def _trace(self, script: Callable[[], Script], shortens: bool = False) -> list[MoveResult]:
         """What the watched replica's last steps led to."""
         for _ in range(TRIES):
-            sights, until = [], 0.0
+            results, until = [], 0.0
             for watched, others in script():
-                started, sight = time.monotonic(), self._turn(watched, others)
-                if sight and sight.stalled:
+                started, result = time.monotonic(), self._turn(watched, others)
+                if result and result.stalled:
                     raise _Cut
                 if watched and not watched.resets:
                     self._slowest_s = max(self._slowest_s, time.monotonic() - started)
                 until = until or time.monotonic() + STEPS_S
-                if watched and sight is None:
+                if watched and result is None:
                     break
-                sights += [sight] if sight and sight.digest else []
-                if shortens and len(sights) >= LEAST_STEPS and time.monotonic() > until:
-                    self._steps = len(sights)
-                    return sights
+                results += [result] if result and result.digest else []
+                if shortens and len(results) >= LEAST_STEPS and time.monotonic() > until:
+                    self._steps = len(results)
+                    return results
             else:
-                return sights[-self._steps :]
+                return results[-self._steps :]
         raise _Cut
 
 
-def _is_still(sights: list[MoveResult]) -> bool:
-    return len({sight.digest for sight in sights}) == 1
+def _is_still(results: list[MoveResult]) -> bool:
+    return len({result.digest for result in results}) == 1
 
 
 def _begin_alike(first: list[MoveResult], second: list[MoveResult]) -> bool:

@@ -11,7 +11,7 @@ MARKERS = {"Monitor", "RecordEpisodeStatistics"}
 
 
 class EpisodeMeter:
-    """Sums up the episodes of one layer of an env.
+    """The running totals of the episodes of one layer of an env.
 
     It takes the place of that layer's `reset` and `step`. A wrapper of ours would hide the layer's attributes from
     the user's wrapper around it.

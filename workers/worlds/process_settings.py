@@ -9,7 +9,7 @@ Place = tuple[Any, str]
 
 
 class ProcessSettings:
-    """Remembers the first value of each number or text that a call changes, so that evaluation can have it back."""
+    """The first value of each number or text that a call changes, so that evaluation can have it back."""
 
     def __init__(self) -> None:
         self._first: dict[Place, Any] = {}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
 from ...envs.connections.pairing import QUIET_S
 from ...envs.errors import ConnectionFault, GymwireError
@@ -24,9 +25,15 @@ from .tally import EpisodeTally
 FIRST_CONTACT_S = 3
 FIRST_CONTACT_TRIES = 3
 LONGEST_PAUSE_S = 2
+NO_MASK = (
+    "The policy needs to know which actions are legal, and the env does not say. Define legal_actions(self, observe) "
+    'on a typed Env. Give a plain one action_masks(), or an "action_mask" in every info.'
+)
 
 
 class Fault(NamedTuple):
+    """One failure of the outside or of a worker, as it is counted and logged."""
+
     kind: str
     where: str
     message: str
@@ -49,6 +56,7 @@ class Replica:
         self.journal = CallJournal()
         self.observation: Any = None
         self.reset_info: dict[str, Any] = {}
+        self._info: dict[str, Any] = {}
         self.length = 0
         self.tally = EpisodeTally()
         self.incarnation = 0
@@ -94,8 +102,33 @@ class Replica:
             raise
         self._failures = 0
         self.length += 1
+        self._info = info
         self.tally.add(float(reward), terminated or truncated)
         return reward, terminated, truncated, info
+
+    def has_mask(self) -> bool:
+        return self._given_mask() is not None
+
+    def mask(self) -> np.ndarray:
+        """Which actions are legal now. After a `ConnectionFault` there is no episode."""
+        if (given := self._given_mask()) is None:
+            raise GymwireError(NO_MASK)
+        return self.ready().mask_layout.fit(given, self.observation)
+
+    def random_action(self, seed: int) -> Any:
+        """A legal one, where the env says which those are."""
+        space = copy.deepcopy(self.env.action_space)
+        space.seed(seed)
+        action = space.sample()
+        if isinstance(space, spaces.Box):
+            return action
+        # A mask that nothing can use is an error only where a policy needs it.
+        with contextlib.suppress(GymwireError):
+            picks = self.ready().mask_layout.sample(self.mask(), np.random.default_rng(seed))
+            return (
+                picks[0] if isinstance(space, spaces.Discrete) else np.array(picks, space.dtype).reshape(action.shape)
+            )
+        return action
 
     def abandon(self) -> None:
         """Give up the episode. The next one starts from a new seed."""
@@ -157,6 +190,13 @@ class Replica:
         if stack:
             stack.close()
 
+    def _given_mask(self) -> Any:
+        try:
+            return self.ready().given_mask(self._info)
+        except ConnectionFault as fault:
+            self._failed(fault)
+            raise
+
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         meter, started = self._built().meter, time.monotonic()
         if seed is not None and meter:
@@ -175,7 +215,7 @@ class Replica:
         self._built().is_used = True
         with self.tally.resetting():
             self.observation, self.reset_info = self.env.reset(seed=seed, **({"options": options} if options else {}))
-        self.length = 0
+        self.length, self._info = 0, self.reset_info
 
     def _built(self) -> EnvStack:
         port = self.simulator.port if self.simulator else None

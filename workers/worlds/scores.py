@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class ScoreUnit:
-    """Decides, for a whole run, which of an episode's two totals is its score.
+    """The decision, for a whole run, on which of an episode's two totals is its score.
 
     A sparse env looks like one that pays nothing, until it first does. Then `restate` is called, and must turn the
     scores that were given so far into the env's own.

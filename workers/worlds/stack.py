@@ -1,6 +1,7 @@
 """One env with all that the config puts around it."""
 
 import contextlib
+import functools
 import gc
 import socket
 import threading
@@ -12,6 +13,7 @@ import gymnasium
 
 from ...envs.adapters.adapter import ConnectedEnv
 from ...envs.adapters.fitting import fit
+from ...envs.adapters.masks import MaskLayout
 from ...envs.adapters.threaded import Threaded
 from ...envs.adapters.wrappers import layers, learns_statistics
 from .meter import EpisodeMeter
@@ -24,7 +26,7 @@ MAX_SEARCHED = 20_000
 
 
 class EnvStack:
-    """The bare env, the user's wrappers, the thread of an env that blocks, and the fitting of its spaces."""
+    """One env in all its layers: the bare one, the user's wrappers, a thread if it blocks, and the space fitting."""
 
     # With everything around it, and with only the user's wrappers.
     env: gymnasium.Env
@@ -46,6 +48,7 @@ class EnvStack:
         self.env = fit(env, spec.layout) if spec.layout else env
         # False until it has had the calls that were made on the env before it.
         self.is_used = False
+        self._has_mask_method: bool | None = None
         self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
         if self.typed:
             self.typed.reads_early = True
@@ -53,6 +56,18 @@ class EnvStack:
     def run(self, function: Callable[[gymnasium.Env], T]) -> T:
         """`function` of the env as the user wrapped it, on that env's own thread."""
         return self._thread.run(function, self.wrapped) if self._thread else function(self.wrapped)
+
+    @functools.cached_property
+    def mask_layout(self) -> MaskLayout:
+        return MaskLayout(self.wrapped.action_space)
+
+    def given_mask(self, info: dict[str, Any] | None) -> Any:
+        """The mask of legal actions as the env gives it, by a method or in its latest info. None if it gives none."""
+        if self._has_mask_method is None:
+            self._has_mask_method = self.wrapped.has_wrapper_attr("action_masks")
+        if self._has_mask_method:
+            return self.run(lambda env: env.get_wrapper_attr("action_masks")())
+        return (info or {}).get("action_mask")
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ from .scores import Outcome
 
 
 class EpisodeTally:
-    """Joins the steps that the algorithm sees with the env's own episodes, which a meter shows inside any wrappers."""
+    """A replica's totals, from the steps that the algorithm sees and the env's own episodes, which a meter shows."""
 
     def __init__(self, meter: EpisodeMeter | None = None) -> None:
         self.meter = meter

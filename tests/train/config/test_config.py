@@ -267,3 +267,16 @@ def test_help_and_the_envs_package_import_nothing_heavy():
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert "resume=" in subprocess.check_output([sys.executable, ROOT / "train/run.py", "--help"], text=True)
+
+
+@pytest.mark.slow
+def test_without_sb3_contrib_the_core_trains_and_the_rest_says_what_to_install():
+    code = (
+        "import sys; sys.modules['sb3_contrib'] = None\n"
+        "from gymwire.train.cli import run\n"
+        "assert run('train', ['env.id=CartPole-v1', 'workers.count=0', 'algo.n_steps=8', 'steps=8']) == 0\n"
+        "assert run('train', ['env.id=Pendulum-v1', 'algo=tqc']) == run('train', ['env=tictactoe']) == 1"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    advice = "comes with sb3-contrib, which is not installed: run pip install 'sb3-contrib==2.9.*'."
+    assert done.stderr.splitlines() == [f"Error: TQC {advice}", f"Error: MaskablePPO {advice}"]

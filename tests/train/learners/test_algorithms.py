@@ -11,7 +11,6 @@ from gymwire.train.config.groups import options
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 CONTINUOUS = ("env.kwargs.continuous=true", "algo.policy_kwargs.net_arch=[32,32]", "algo.batch_size=64", "steps=1000")
-LSTM = "algo.policy_kwargs={lstm_hidden_size:16,net_arch:[]}"
 
 
 @pytest.mark.parametrize(
@@ -24,8 +23,11 @@ LSTM = "algo.policy_kwargs={lstm_hidden_size:16,net_arch:[]}"
         ("algo=sac", *CONTINUOUS),
         ("algo=td3", *CONTINUOUS),
         ("algo=ddpg", *CONTINUOUS, "algo.train_freq=[1,episode]", "algo.gradient_steps=-1", "env.replicas=1"),
-        ("algo=sb3_contrib:TQC", *CONTINUOUS, "steps=600"),
-        ("algo._target_=sb3_contrib.RecurrentPPO", "algo.n_steps=16", "algo.n_epochs=3", "steps=1500", LSTM),
+        ("algo=tqc", *CONTINUOUS, "steps=600"),
+        ("algo=crossq", *CONTINUOUS, "steps=600"),
+        ("algo=qrdqn", "steps=1500", "algo.exploration_fraction=0.3", "algo.policy_kwargs.n_quantiles=8"),
+        ("algo._target_=sb3_contrib.TRPO", "algo.n_steps=32", "steps=2500"),
+        ("algo=toys:OwnPPO", "algo.n_steps=32", "steps=2000"),
     ],
     ids=lambda overrides: overrides[0],
 )
@@ -35,6 +37,7 @@ def test_each_algorithm_learns(overrides):
     assert summary["eval_mean_reward"] > 4.2
     assert len(rows_of("run/episodes.csv")) == pytest.approx(summary["steps"] / 5, abs=8)
     assert load_policy("run").act(np.float32([1.0])) is not None
+    assert summary["acting"].startswith("lock-step") == ("Own" in overrides[0])
 
 
 def weights_after(url, output, *overrides, workers=2):
@@ -88,5 +91,5 @@ def test_a_run_folder_has_sb3s_usual_logs_and_says_where_the_time_went(tmp_path)
 
 @pytest.mark.parametrize("name", options("experiment"))
 def test_every_preset_starts(name):
-    short = ("algo.n_steps=8",) if name.startswith("ppo") else ()
+    short = ("algo.n_steps=8",) if "ppo" in name else ()
     assert train(f"experiment={name}", "steps=8", "eval.episodes=0", *short)["steps"] >= 8

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from support import rows_of, train
-from toys import Dice, Spy, spy
+from toys import Dice, Gated, Spy, spy
 
 from gymwire.envs import make
 from gymwire.envs.examples.cartpole import CartPole
@@ -15,6 +17,7 @@ from gymwire.train import load_policy
 from gymwire.workers.batches import by_key, each, take
 
 REPLICAS = 3
+SHARED_LSTM = {"lstm_hidden_size": 8, "shared_lstm": True, "enable_critic_lstm": False}
 
 
 def assert_same(ours, theirs):
@@ -22,14 +25,9 @@ def assert_same(ours, theirs):
 
 
 def stock_model(ours, envs, seeds, **settings):
-    stock_class = next(
-        cls
-        for cls in type(ours.model).__mro__
-        if cls.__module__.startswith("stable_baselines3") and hasattr(sb3, cls.__name__)
-    )
     env = DummyVecEnv([lambda env=env: Monitor(env) for env in envs])
-    model = stock_class(ours.model.policy_class, env, **settings)
-    model.train = lambda **_: None
+    model = type(ours.model)(ours.model.policy_class, env, **settings)
+    model.train = lambda *_, **__: None
     env._seeds = list(seeds)
     return model
 
@@ -38,10 +36,12 @@ def replay_on_policy(ours, envs, seeds, **settings):
     model, theirs = stock_model(ours, envs, seeds, **settings), Spy()
     actions, weights = iter(ours.steps), iter(ours.weights)
 
-    def forward(observations):
+    stock_forward = model.policy.forward
+
+    def forward(observations, *recurrent, **masks):
         chosen = torch.as_tensor(next(actions)["actions"])
-        values, log_probs, _ = model.policy.evaluate_actions(observations, chosen.float())
-        return chosen, values, log_probs
+        values, log_probs, _ = model.policy.evaluate_actions(observations, chosen.float(), *recurrent, **masks)
+        return chosen, values, log_probs, *(stock_forward(observations, *recurrent)[3:] if recurrent else ())
 
     model.policy.forward = forward
     theirs._on_training_start = lambda: None
@@ -49,16 +49,11 @@ def replay_on_policy(ours, envs, seeds, **settings):
     model.learn(ours.model.num_timesteps, theirs)
     for mine, stock in zip(ours.rollouts, theirs.rollouts, strict=True):
         assert mine.full
-        for name in (
-            "observations",
-            "actions",
-            "rewards",
-            "episode_starts",
-            "values",
-            "log_probs",
-            "advantages",
-            "returns",
-        ):
+        arrays = {name for name, value in vars(stock).items() if isinstance(value, np.ndarray | dict)}
+        assert arrays >= {"observations", "actions", "rewards", "episode_starts", "values", "log_probs", "returns"}
+        assert ("action_masks" in arrays) == isinstance(model, MaskablePPO)
+        assert ("cell_states_vf" in arrays) == isinstance(model, RecurrentPPO)
+        for name in arrays:
             assert_same(getattr(mine, name), getattr(stock, name))
     assert_same_callbacks(ours, theirs)
 
@@ -66,8 +61,8 @@ def replay_on_policy(ours, envs, seeds, **settings):
 def assert_same_callbacks(ours, theirs):
     endings = set()
     for mine, stock in zip(ours.steps, theirs.steps, strict=True):
-        assert mine.keys() == stock.keys()
-        for name in mine.keys() - {"infos"}:
+        assert mine.keys() - {"clipped_actions"} <= stock.keys() <= mine.keys()
+        for name in stock.keys() - {"infos"}:
             assert_same(mine[name], stock[name])
         for my_info, info in zip(mine["infos"], stock["infos"], strict=True):
             assert my_info.keys() == info.keys()
@@ -94,10 +89,11 @@ def assert_same_callbacks(ours, theirs):
 
 
 def train_on_dice(algo, observed, played, settings, *more, **how):
+    dice = Gated if algo == "maskable_ppo" else Dice
     kwargs = f"env.kwargs={{observed:{observed},played:{played}}}"
-    overrides = [f"algo.{key}={value}" for key, value in settings.items()]
+    overrides = [f"algo.{key}={value}".replace("'", "") for key, value in settings.items()]
     train(
-        "env.id=toys:Dice",
+        f"env.id=toys:{dice.__name__}",
         kwargs,
         f"algo={algo}",
         f"env.replicas={REPLICAS}",
@@ -108,7 +104,7 @@ def train_on_dice(algo, observed, played, settings, *more, **how):
         *more,
         **how,
     )
-    return Spy.last, [Dice(observed, played) for _ in range(REPLICAS)]
+    return Spy.last, [dice(observed, played) for _ in range(REPLICAS)]
 
 
 @pytest.mark.parametrize(
@@ -121,10 +117,17 @@ def train_on_dice(algo, observed, played, settings, *more, **how):
         pytest.param("ppo", "dict", "box", {}, marks=pytest.mark.slow),
         ("a2c", "image", "discrete", {}),
         ("a2c", "vector", "box", {}),
+        ("trpo", "vector", "box", {"batch_size": 48}),
+        ("maskable_ppo", "vector", "discrete", {}),
+        ("maskable_ppo", "parts", "multi", {}),
+        ("maskable_ppo", "index", "binary", {}),
+        ("recurrent_ppo", "vector", "discrete", {"policy_kwargs": {"lstm_hidden_size": 8, "n_lstm_layers": 2}}),
+        ("recurrent_ppo", "tallies", "box", {"policy_kwargs": {"lstm_hidden_size": 8, "enable_critic_lstm": False}}),
+        ("recurrent_ppo", "index", "multi", {"policy_kwargs": SHARED_LSTM}),
     ],
 )
 def test_rollout_buffer_matches_stock(algo, observed, played, settings):
-    settings = {"n_steps": 16, **({"batch_size": 48, "n_epochs": 1} if algo == "ppo" else {}), **settings}
+    settings = {"n_steps": 16, **({"batch_size": 48, "n_epochs": 1} if "ppo" in algo else {}), **settings}
     ours, envs = train_on_dice(algo, observed, played, settings)
     replay_on_policy(ours, envs, ours.seeds, **settings)
 
@@ -154,6 +157,10 @@ def test_rollout_buffer_from_ray_workers_over_websockets_matches_stock(simulator
         ("dqn", "dict", "discrete", {"gradient_steps": 0}, 0),
         ("td3", "index", "box", {}, 0),
         ("ddpg", "parts", "box", {}, 0),
+        ("qrdqn", "vector", "discrete", {"target_update_interval": 9}, 0),
+        ("tqc", "parts", "box", {}, 0),
+        ("crossq", "vector", "box", {"policy_kwargs": {"net_arch": [8]}}, 0),
+        ("dqn", "vector", "discrete", {"replay_buffer_kwargs": {"handle_timeout_termination": False}}, 0),
         pytest.param("sac", "vector", "box", {"use_sde": True}, 2, marks=pytest.mark.slow),
     ],
 )
@@ -168,7 +175,35 @@ def test_replay_buffer_matches_stock(algo, observed, played, settings, workers, 
         "gradient_steps": 1,
         **settings,
     }
-    ours, envs = train_on_dice(algo, observed, played, settings, workers=workers)
+    compare_replay_buffers(*train_on_dice(algo, observed, played, settings, workers=workers), settings)
+
+
+def test_hers_buffer_matches_stock():
+    settings = {"buffer_size": 120, "learning_starts": 40, "batch_size": 8, "train_freq": 4, "gradient_steps": 1}
+    overrides = [f"algo.{key}={value}" for key, value in settings.items()]
+    her = (
+        "algo.replay_buffer_class=stable_baselines3.HerReplayBuffer",
+        "algo.replay_buffer_kwargs.copy_info_dict=true",
+    )
+    train(f"env.id={__name__}:Goals", "algo=dqn", f"env.replicas={REPLICAS}", "steps=144", *overrides, *her, spy())
+    settings |= {"replay_buffer_class": sb3.HerReplayBuffer, "replay_buffer_kwargs": {"copy_info_dict": True}}
+    mine, stock = compare_replay_buffers(Spy.last, [Goals() for _ in range(REPLICAS)], settings)
+    for name in ("ep_start", "ep_length"):
+        assert_same(getattr(mine, name), getattr(stock, name))
+    assert [info["age"] for info in mine.infos.flat] == [info["age"] for info in stock.infos.flat]
+
+
+class Goals(Dice):
+    def __init__(self):
+        super().__init__()
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict({key: spaces.Box(-1, 1, (2,)) for key in keys})
+
+    def compute_reward(self, achieved, desired, infos):
+        return -np.abs(achieved - desired).sum(-1)
+
+
+def compare_replay_buffers(ours, envs, settings):
     model, theirs = stock_model(ours, envs, ours.seeds, **settings), Spy()
     steps = iter(ours.steps)
     model._sample_action = lambda *_: ((step := next(steps))["actions"], step["buffer_actions"])
@@ -181,6 +216,7 @@ def test_replay_buffer_matches_stock(algo, observed, played, settings, workers, 
     assert_same_callbacks(ours, theirs)
     assert [entry[::2] for entry in ours.schedule] == [entry[::2] for entry in theirs.schedule]
     assert ours.model._episode_num == model._episode_num
+    return mine, stock
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])

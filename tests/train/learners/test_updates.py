@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
-from toys import Branching, Quirky, Unusual
+from toys import Branching, Drawing, Quirky, Unusual
 from twins import twins, update_and_compare
 
-from gymwire.train.learners.tracing import MAX_RECORDINGS
+from gymwire.train.learners.updater import MAX_RECORDINGS
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_traced_update_matches_stock(stock_class, observed, played, settings):
     before = ours.policy.parameters_to_vector()
     for progress in (0.9, 0.5, 0.2):
         update_and_compare(stock, ours, progress)
-    assert ours.tracer.obstacle is None
+    assert ours.updater.tracer.obstacle is None
     if stock_class is DQN:
         torch.testing.assert_close(*([part.grad for part in model.q_net.parameters()] for model in (ours, stock)))
     assert np.abs(ours.policy.parameters_to_vector() - before).max() > 1e-3
@@ -67,18 +67,21 @@ def test_a_policy_that_cannot_be_traced_still_matches_stock(through_numpy):
     extractor = {"features_extractor_class": Branching, "features_extractor_kwargs": {"through_numpy": through_numpy}}
     stock, ours = twins(PPO, "vector", "discrete", {"policy_kwargs": extractor})
     update_and_compare(stock, ours, 0.5)
-    assert ours.tracer.obstacle
+    assert ours.updater.tracer.obstacle
 
 
 def quirky(quirk=None, **more):
-    extractor = {"features_extractor_class": Quirky, "features_extractor_kwargs": {"quirk": quirk}}
+    extractor = {
+        "features_extractor_class": Drawing if "draws " in str(quirk) else Quirky,
+        "features_extractor_kwargs": {"quirk": quirk},
+    }
     return {"policy_kwargs": extractor | more}
 
 
 @pytest.mark.parametrize(
     "quirk",
     [
-        *("counts", "appends", "draws", "draws alone", "skips", "recomputes"),
+        *("counts", "appends", "draws", "draws in Python", "draws alone", "skips", "recomputes"),
         *("assigns a buffer", "assigns a weight", "reads a weight"),
     ],
 )
@@ -86,7 +89,7 @@ def test_what_a_network_does_in_python_is_not_frozen(quirk):
     stock, ours = twins(PPO, "vector", "discrete", quirky(quirk))
     for progress in (0.9, 0.5):
         update_and_compare(stock, ours, progress)
-    assert ours.tracer.obstacle
+    assert ours.updater.tracer.obstacle
 
 
 @pytest.mark.parametrize("stock_class", [TD3, DDPG])
@@ -94,7 +97,7 @@ def test_an_extractor_that_actor_and_critic_share_is_trained(stock_class):
     stock, ours = twins(stock_class, "vector", "box", quirky(share_features_extractor=True))
     before = ours.actor.features_extractor.layer.weight.clone()
     update_and_compare(stock, ours, 0.5)
-    assert "share" in ours.why_untraced and not torch.equal(before, ours.actor.features_extractor.layer.weight)
+    assert "share" in ours.updater.path() and not torch.equal(before, ours.actor.features_extractor.layer.weight)
 
 
 def test_what_a_callback_assigns_to_is_followed_and_recorded_only_so_often():
@@ -108,7 +111,7 @@ def test_what_a_callback_assigns_to_is_followed_and_recorded_only_so_often():
         for model in (stock, ours):
             change(model.policy.features_extractor)
         update_and_compare(stock, ours, 1 / count)
-        assert bool(ours.tracer.obstacle) == (count > MAX_RECORDINGS)
+        assert bool(ours.updater.tracer.obstacle) == (count > MAX_RECORDINGS)
 
 
 def convolutional_twins(stock_class, played):
@@ -126,7 +129,7 @@ def convolutional_twins(stock_class, played):
 def test_a_convolutional_update_matches_stock(stock_class, played):
     stock, ours = convolutional_twins(stock_class, played)
     update_and_compare(stock, ours, 0.5)
-    assert "convolutions" in ours.tracer.obstacle
+    assert "convolutions" in ours.updater.tracer.obstacle
 
 
 def test_a_change_of_the_weights_layout_changes_no_update():
@@ -143,7 +146,7 @@ def test_a_parameter_that_was_frozen_for_a_while_keeps_its_own_step_count():
         for model in (stock, ours):
             model.policy.log_std.requires_grad_(trains)
         # As a resumed run does.
-        ours.start_tracing()
+        ours.updater.start_tracing()
         update_and_compare(stock, ours, progress)
 
 
@@ -156,8 +159,8 @@ def test_changes_that_a_callback_makes_between_updates_are_followed():
     for model in (stock, ours):
         model.set_parameters(copy.deepcopy(earlier))
     update_and_compare(stock, ours, 0.7)
-    assert ours.tracer
+    assert ours.updater.tracer
     for model in (stock, ours):
         model.policy.log_std.requires_grad_(False)
     update_and_compare(stock, ours, 0.6)
-    assert not ours.tracer
+    assert not ours.updater.tracer

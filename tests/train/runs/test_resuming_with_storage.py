@@ -219,7 +219,7 @@ def test_a_download_that_was_killed_leaves_nothing_in_the_way(tmp_path):
     script = f"""
 import os, pathlib
 from gymwire.train.runs.folder import RunFolder
-from gymwire.train.runs.storage import Mirror
+from gymwire.train.runs.storage.mirror import Mirror
 folder = RunFolder(pathlib.Path("fetched"))
 with folder.locked(), folder.receiving() as incoming:
     Mirror({url!r}).download(incoming)

@@ -8,7 +8,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import obs_as_tensor
 from support import train
-from toys import Dice, Spy, spy
+from toys import Dice, Mimic, Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
@@ -16,7 +16,8 @@ from gymwire.train.config.algorithm import Algorithm
 from gymwire.train.learners.build import build_model
 from gymwire.workers.acting.actor import Actor
 from gymwire.workers.batches import each, setter, take
-from gymwire.workers.policies.weight_source import RecentObservations, WeightSource
+from gymwire.workers.policies.probing import RecentObservations
+from gymwire.workers.policies.weight_source import WeightSource
 
 SAMPLES = 4000
 CASES = [
@@ -41,7 +42,7 @@ def actor_and_model(name, observed, played, settings, rows):
     env = make_vec_env(Dice, 5, env_kwargs={"observed": observed, "played": played})
     model = build_model(Algorithm({"_target_": f"stable_baselines3.{name}", **settings}), env, True, 0, "cpu")
     sample = RecentObservations(env.reset())
-    publisher = WeightSource(model, rows, True, sample, lambda plan, *check: Actor(plan, 1).agrees(*check))
+    publisher = WeightSource(model, rows, sample, lambda plan, *check: Actor(plan, 1).agrees(*check))
     publisher.weights()
     actor = Actor(pickle.loads(pickle.dumps(publisher.plan)), rows)
     assert (publisher.path == "traced") == ("Branching" not in str(settings))
@@ -148,4 +149,16 @@ def test_training_by_episodes_needs_one_replica_and_keeps_gsdes_noise_for_an_epi
     overrides = ("env.id=toys:Dice", "env.kwargs.played=box", "algo=sac", "algo.train_freq=[1,episode]", "steps=8")
     with pytest.raises(GymwireError, match=r"only with env\.replicas=1"):
         train(*overrides)
-    assert train(*overrides, "env.replicas=1", "algo.use_sde=true")["acting"].startswith("lock-step")
+    still = ("env.id=test_acting:Still", "~env.kwargs", "algo.use_sde_at_warmup=true", "algo.gradient_steps=0")
+    assert train(*overrides, *still, "env.replicas=1", "algo.use_sde=true", "steps=20", spy())["acting"] == "traced"
+    episodes = Spy.last.model.replay_buffer.actions[:20].reshape(4, 5)
+    assert (episodes == episodes[:, :1]).all() and len(set(episodes[:, 0])) == 4
+
+
+class Still(Mimic):
+    def __init__(self):
+        super().__init__(continuous=True)
+
+    def _next(self):
+        self.side = 1
+        return np.float32([1])

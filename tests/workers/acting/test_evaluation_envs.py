@@ -151,7 +151,7 @@ def test_nor_does_one_that_a_plain_env_on_one_connection_runs_by_itself():
 
 
 def test_nor_does_one_in_a_lock_step_run_that_lends_its_connection():
-    lock_step = ("algo=sb3_contrib:RecurrentPPO", "algo.policy_kwargs.lstm_hidden_size=4")
+    lock_step = ("algo=toys:OwnRecurrentPPO", "algo.policy_kwargs.lstm_hidden_size=4")
     env = (GUESS, "env.blocking=true", "env.replicas=1")
     assert_one_evaluation_env(train(*env, *FROZEN, *lock_step, callback(f"{__name__}.Curriculum")))
     assert {row["length"] for row in rows_of("run/episodes.csv")} == {"20"}

@@ -9,8 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gymwire.workers.graphs.attributes import Untraceable
 from gymwire.workers.graphs.large import LARGE_KERNELS, LargeLinears
-from gymwire.workers.graphs.record import Untraceable, record
+from gymwire.workers.graphs.record import record
 
 FUNCTIONS = {
     "arithmetic": lambda x, y: (2 - x) * y / (y.abs() + 1) + torch.add(x, y, alpha=0.5) - x.neg().exp().log1p(),
@@ -92,6 +93,15 @@ def test_recording_leaves_tensors_and_the_generator_as_they_were():
     record(lambda: total.add_(torch.rand(3)), lambda: total.mul_(2), [total])
     assert total.tolist() == [1, 1, 1]
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_python_may_look_at_what_the_function_made_from_nothing_but_not_once_data_has_entered_it():
+    inputs, out = torch.ones(3), torch.zeros(3)
+    record(lambda: out.copy_(inputs * (2 if torch.zeros(3).eq(0).all() else 3)), inputs.normal_, [out]).bind()()
+    assert out.tolist() == [2, 2, 2]
+    for made in (lambda: torch.zeros(3).add_(inputs), lambda: torch.rand(3), lambda: torch.zeros(3) + inputs):
+        with pytest.raises(Untraceable, match="looks at its data"):
+            record(lambda made=made: out.fill_(float(made().sum() > -9)), inputs.normal_, [out])
 
 
 def test_a_pickled_graph_runs_on_other_buffers():

@@ -103,7 +103,7 @@ def test_a_ray_that_wants_another_token_is_refused():
 
 
 def test_a_token_that_cannot_be_tried_is_not_trusted():
-    renamed = "from gymwire.workers import ray_checks; ray_checks.GCS_READ_METHOD += 'Renamed'"
+    renamed = "from gymwire.workers.hosts import ray_checks; ray_checks.GCS_READ_METHOD += 'Renamed'"
     assert "ended with UNIMPLEMENTED" in refusal_after(renamed)
 
 

@@ -19,7 +19,7 @@ from toys import Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
-from gymwire.workers.policies.network_state import State, restore_state, state_of
+from gymwire.workers.policies.network_state import ObjectState, restore_state, state_of
 
 pytestmark = pytest.mark.slow
 
@@ -40,19 +40,27 @@ class Knobs:
     sign = 1.0
 
 
-class Signed(BaseFeaturesExtractor):
-    """Multiplies by signs that are kept in many ways. With `branches` it cannot be recorded."""
+class PlainlySigned(BaseFeaturesExtractor):
+    """Multiplies by signs that are kept in the ways that a recording allows."""
 
-    def __init__(self, space, branches=False):
+    def __init__(self, space):
         super().__init__(space, space.shape[0])
-        self.branches, self.sign, self.signs, self.array = branches, 1.0, torch.ones(1), np.ones(1, np.float32)
-        self.knobs, self.listed, self.late = Knobs(), [1.0], None
+        self.sign, self.signs, self.listed, self.late = 1.0, torch.ones(1), [1.0], None
 
     def forward(self, x):
-        if self.branches and x.abs().max() > 1e6:
-            return x
-        x = x * self.sign * self.signs * torch.as_tensor(self.array) * self.knobs.sign * self.listed[-1] * SIGN * SIGNS
+        x = x * self.sign * self.signs * self.listed[-1]
         return x if self.late is None else x * self.late
+
+
+class Signed(PlainlySigned):
+    """And in other ways, so it runs in torch."""
+
+    def __init__(self, space):
+        super().__init__(space)
+        self.array, self.knobs = np.ones(1, np.float32), Knobs()
+
+    def forward(self, x):
+        return super().forward(x) * torch.as_tensor(self.array) * self.knobs.sign * SIGN * SIGNS
 
 
 FLIPS = {
@@ -130,20 +138,34 @@ def test_a_network_that_cannot_be_copied_is_refused_before_it_acts():
     assert not Spy.last.steps
 
 
-@pytest.mark.parametrize("branches", [False, True])
-@pytest.mark.parametrize("how", ["number", "tensor", "new_tensor", "array", "object", "list", "none"])
-def test_a_callbacks_change_reaches_acting_at_once_and_is_saved(how, branches):
-    summary = flipping(how, f"{ARGUMENTS}.branches={branches}")
+PLAIN_FLIPS = ["number", "tensor", "new_tensor", "list", "none"]
+
+
+@pytest.mark.parametrize(
+    ("network", "how"),
+    [*(("PlainlySigned", how) for how in PLAIN_FLIPS), *(("Signed", how) for how in [*PLAIN_FLIPS, "array", "object"])],
+)
+def test_a_callbacks_change_reaches_acting_at_once_and_is_saved(network, how):
+    summary = flipping(how, f"{NETWORK}={__name__}.{network}")
     assert len(Spy.last.gaps) == 15 and max(Spy.last.gaps) < 1e-5
-    assert ("cannot be traced" in summary["acting"]) == branches, summary["acting"]
+    assert ("cannot be traced" in summary["acting"]) == (network == "Signed"), summary["acting"]
     assert evaluated("run=run")["eval_rewards"] == summary["eval_rewards"]
 
 
 @pytest.mark.usefixtures("shared_ray")
-@pytest.mark.parametrize("how", ["number", "tensor", "global"])
-def test_a_callbacks_change_reaches_ray_workers(how):
-    flipping(how, workers=2)
+@pytest.mark.parametrize("network", ["PlainlySigned", "Signed"])
+@pytest.mark.parametrize("how", ["number", "tensor"])
+def test_a_callbacks_change_reaches_ray_workers(how, network):
+    flipping(how, f"{NETWORK}={__name__}.{network}", workers=2)
     assert max(Spy.last.gaps) < 1e-5
+
+
+@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.parametrize("how", ["global", "global_tensor"])
+def test_a_changed_global_stops_the_run_before_ray_workers_act_without_it(how):
+    with pytest.raises(GymwireError, match=r"does not compute what the learner's does.*a global"):
+        flipping(how, callback(f"{__name__}.FlipOnce", how=how), workers=2)
+    assert len(Spy.last.gaps) == 10 and max(Spy.last.gaps) < 1e-5
 
 
 def test_a_policy_that_depends_on_a_changed_global_loads_only_where_that_is_set():
@@ -166,9 +188,18 @@ class FlipOnce(Flip):
             super()._on_rollout_start()
 
 
-def test_the_regular_check_finds_a_change_that_nothing_else_shows():
-    flipping("global_tensor", callback(f"{__name__}.FlipOnce", how="global_tensor"), "steps=800", workers=0)
-    assert max(Spy.last.gaps[512 // 8 :]) < 1e-5
+class PatchesTorch(Flip):
+    def _on_rollout_start(self):
+        if self.model.num_timesteps == 80:
+            torch.nn.Tanh.forward = lambda _, x: -x.tanh()
+
+
+def test_the_regular_check_finds_a_change_that_nothing_else_shows(monkeypatch):
+    monkeypatch.setattr(torch.nn.Tanh, "forward", torch.nn.Tanh.forward)
+    flipping(
+        "torch", callback(f"{__name__}.PatchesTorch", how="torch"), f"{NETWORK}={__name__}.PlainlySigned", "steps=800"
+    )
+    assert max(Spy.last.gaps[10 : 512 // 8]) > 1e-3 and max(Spy.last.gaps[512 // 8 :]) < 1e-5
 
 
 class Renoise(Flip):
@@ -192,9 +223,20 @@ class ActsInForward(ActorCriticPolicy):
         return super().forward(-obs, deterministic)
 
 
-def test_a_policy_that_acts_otherwise_than_its_distribution_is_refused():
-    with pytest.raises(GymwireError, match=r"ActsInForward\.forward gives other actions.*lock-step"):
-        train(GUESS, *BRIEFLY, f"algo.policy={__name__}.ActsInForward")
+class ActsInPredict(ActorCriticPolicy):
+    def predict(self, *arguments, **keywords):
+        actions, state = super().predict(*arguments, **keywords)
+        return 1 - actions, state
+
+
+@pytest.mark.parametrize("method", ["forward", "predict"])
+def test_a_policy_that_acts_in_its_own_way_runs_in_lock_step_and_is_scored_as_sb3_would(method):
+    name = f"ActsIn{method.title()}"
+    summary = train(GUESS, *BRIEFLY, f"algo.policy={__name__}.{name}", spy())
+    assert summary["acting"].startswith(f"lock-step ({name}.{method} gives other actions")
+    for seed, score in enumerate(summary["eval_rewards"], 1_000_000):
+        assert play(Guess(), lambda seen: Spy.last.model.predict(seen, deterministic=True)[0], seed) == score
+        assert play(Guess(), load_policy("run").act, seed) == score
 
 
 class Noisy(BaseFeaturesExtractor):
@@ -283,7 +325,7 @@ def test_any_nesting_of_data_replaces_any_other_through_json(new, old):
     source, target = torch.nn.Module(), torch.nn.Module()
     source.held, source.inner, target.held, target.inner = new, SimpleNamespace(held=new), old, SimpleNamespace()
     state = state_of(source).in_numpy()
-    restore_state(target, State(json.loads(json.dumps(state.tree)), state.arrays))
+    restore_state(target, ObjectState(json.loads(json.dumps(state.tree)), state.arrays))
     plain = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda tensor: ("tensor", tensor.numpy()), (target.held, new)
     )

@@ -12,6 +12,7 @@ from toys import Dice, Spy, spy
 from gymwire.envs import GymwireError
 from gymwire.envs.examples.ledger import wrong_rows
 from gymwire.train import load_policy
+from gymwire.workers.worker import Worker
 
 pytestmark = pytest.mark.slow
 
@@ -134,7 +135,7 @@ def test_a_blocking_env_is_rebuilt_after_a_fault(how, kind, tmp_path):
 def test_a_replica_without_progress_ends_the_run_with_a_checkpoint_and_the_cause(simulator):
     with pytest.raises(GymwireError, match=r"Replica \d: No step for \d+ s \(env.patience_s\).*ws://127.0.0.1"):
         url = simulator("ledger")
-        stop = "callbacks=[{_target_:test_faults.Saboteur,victim:simulator,at:[3]}]"
+        stop = "callbacks=[{_target_:sabotage.Saboteur,victim:simulator,at:[3]}]"
         train(*LEDGER, f"env.connection.url={url}", "env.patience_s=1", "algo.n_steps=8", stop)
     assert load_policy("run", 128).model.n_steps == 8
 
@@ -151,9 +152,9 @@ def test_a_wrong_url_fails_at_start_up_and_leaves_no_folder(tmp_path):
 def test_a_lock_step_algorithm_checkpoints_and_stops_at_a_fault(simulator):
     url = simulator("ledger", "--drop", 0.005)
     with pytest.raises(GymwireError, match="lock-step run cannot leave out a step"):
-        train(*LEDGER, f"env.connection.url={url}", "algo=sb3_contrib:QRDQN", "algo.gradient_steps=0", spy())
+        train(*LEDGER, f"env.connection.url={url}", "algo=toys:OwnDQN", "algo.gradient_steps=0", spy())
     assert check_replay_buffer(Spy.last.model.replay_buffer) == 0
-    assert load_policy("run", Spy.last.model.num_timesteps).model.n_quantiles == 200
+    assert load_policy("run", Spy.last.model.num_timesteps).model.gamma == 0.99
 
 
 def test_a_cut_evaluation_episode_is_played_again_and_hopeless_seeds_are_reported(simulator, capsys):
@@ -196,7 +197,9 @@ class Meddler(Spy):
 
     def _on_rollout_end(self):
         if len(self.weights) == 2:
-            os.kill(self.training_env.unwrapped.pool.call("apply", lambda _: os.getpid(), own={0: ([0],)})[0][0], 9)
+            os.kill(
+                self.training_env.unwrapped.pool.call(Worker.apply, lambda _: os.getpid(), own={0: ([0],)})[0][0], 9
+            )
 
 
 @on_ray
@@ -211,7 +214,7 @@ def test_a_worker_that_is_lost_between_steps_is_replaced_and_only_a_lock_step_ru
     assert check_replay_buffer(Spy.last.model.replay_buffer) == 8
     assert "Worker 0 is now on" in capsys.readouterr().err
     with pytest.raises(GymwireError, match="A worker was replaced since the last step"):
-        train(*overrides, "algo=sb3_contrib:QRDQN", workers=1, output="lock-step")
+        train(*overrides, "algo=toys:OwnDQN", workers=1, output="lock-step")
     assert Spy.last.model.replay_buffer.size() == 8
     check_replay_buffer(Spy.last.model.replay_buffer)
 

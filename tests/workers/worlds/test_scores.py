@@ -54,7 +54,7 @@ def test_whole_games_are_scored_in_the_games_points_as_sb3_scores_them(more):
 
 
 def test_a_lock_step_run_scores_whole_games_too():
-    summary = train(*LIVES, "algo=sb3_contrib:TRPO", "~algo.n_epochs")
+    summary = train(*LIVES, "algo=toys:OwnPPO")
     assert (
         set(column("episodes", "length")) == {20}
         and summary["eval_mean_reward"] == 5 * summary["eval_mean_wrapped_reward"]

@@ -11,17 +11,18 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.summary_pb2 import Summary  # pyright: ignore[reportAttributeAccessIssue]
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ....workers.internals.torch_internals import add_summary
 from ..folder import replacing
 
 
 class TensorBoard(TensorBoardOutputFormat):
-    """Writes a row's numbers as one event. SB3 writes and flushes one for each, which is as slow as an update."""
+    """An output that writes a row's numbers as one event. SB3 flushes one for each, which is as slow as an update."""
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         values = filter_excluded_keys(key_values, key_excluded, "tensorboard")
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float | np.number)}
         summary = Summary(value=[{"tag": key, "simple_value": float(value)} for key, value in numbers.items()])
-        self.writer._get_file_writer().add_summary(summary, step)
+        add_summary(self.writer, summary, step)
         if others := values.keys() - numbers.keys():
             super().write({key: values[key] for key in others}, dict.fromkeys(others, ("",)), step)
 

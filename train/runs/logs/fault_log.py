@@ -1,5 +1,6 @@
 """What the workers report while a job runs."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,10 +9,11 @@ from pathlib import Path
 from ....envs.scrubbing import escape_controls, printable
 from ....workers.worker import WorkerStatus
 from ....workers.worlds.replica import Fault
-from ...cli.display import say
 
 # Each kind of fault is printed at most this often. All are counted.
 QUIET_S = 60
+
+log = logging.getLogger(__name__)
 
 
 class FaultLog:
@@ -35,7 +37,7 @@ class FaultLog:
                 with (self._folder / "simulators" / f"{name}.log").open("a", encoding="utf-8") as file:
                     file.write(printable(text))
         for number, place in status.moved.items():
-            say(f"Worker {number} is now on {place}", error=True)
+            log.warning(f"Worker {number} is now on {place}")
         for fault in status.faults:
             fault = fault._replace(kind=escape_controls(fault.kind), message=printable(fault.message))
             self.by_kind[fault.kind] += 1
@@ -44,4 +46,4 @@ class FaultLog:
             if time.monotonic() >= self._printed.get(fault.kind, 0):
                 self._printed[fault.kind] = time.monotonic() + QUIET_S
                 so_far = f" ({count:,} so far)" if (count := self.by_kind[fault.kind]) > 1 else ""
-                say(f"Fault ({fault.kind}) at {fault.where}: {fault.message}{so_far}", error=True)
+                log.warning(f"Fault ({fault.kind}) at {fault.where}: {fault.message}{so_far}")

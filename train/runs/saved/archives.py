@@ -19,6 +19,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from ....envs.errors import GymwireError
 from ....workers.batches import Batch
+from ....workers.internals.sb3_internals import COUNTERS, AlgorithmInternals
 from ....workers.policies.preprocessing import observation_statistics
 from ..folder import FORMAT, check_format, replacing
 from .network import computes_as_saved, read_probe, restore_network, write_network
@@ -26,14 +27,7 @@ from .pickled_secrets import save_without_secrets
 from .replay import restore_replay, write_replay
 
 CARD, STATE = "gymwire/policy.json", "gymwire/state.json"
-_COUNTERS = (
-    "num_timesteps",
-    "_n_updates",
-    "_episode_num",
-    "_n_calls",
-    "exploration_rate",
-    "_current_progress_remaining",
-)
+_COUNTERS = ("num_timesteps", "exploration_rate", *COUNTERS)
 # What a callback may have changed in a VecNormalize, and a policy's input depends on.
 _NORMALISER_SETTINGS = ("norm_obs", "clip_obs", "epsilon")
 _DIFFERS = (
@@ -120,8 +114,8 @@ def restore(path: Path, model: Any, may_differ: bool) -> list[str]:
         remarks.append(f"Unless a callback restores it, the policy {_DIFFERS}")
     state = read(path, STATE)["learner"]
     vars(model).update(state["counters"])
-    model.ep_info_buffer = deque(state["episodes"], model._stats_window_size)
-    model.ep_success_buffer = deque(state["successes"], model._stats_window_size)
+    window = AlgorithmInternals(model).stats_window
+    model.ep_info_buffer, model.ep_success_buffer = deque(state["episodes"], window), deque(state["successes"], window)
     if state["replay"]:
         with _readable(path), zipfile.ZipFile(path) as archive:
             restore_replay(archive, model.replay_buffer, state["replay"])

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....envs.adapters.fitting import Fitted, Layout
-from ....envs.env import Env
+from ....envs.env import Env, has_legal_actions
 from ....envs.errors import GymwireError, suggest
 from ....envs.recipe import EnvRecipe
 from ....envs.redaction import REDACTED, map_leaves
 from ....envs.spaces.schema import schema_of
 from ....envs.spaces.storage import dump_space
 from ....workers.pool import Pool
+from ....workers.worker import Worker
 from ...config.interpolations import with_variables
-from ...config.job_config import JobConfig, leaves
+from ...config.job_config import leaves
+from ...config.settings import Settings, StoredConfig
 
 
 def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
@@ -21,20 +23,23 @@ def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
         env = env.env if isinstance(env, Fitted) else env
         return [dump_space(env.observation_space), dump_space(env.action_space)]
 
-    return pool.call("apply", spaces, own={0: ([0],)})[0][0]
+    return pool.call(Worker.apply, spaces, own={0: ([0],)})[0][0]
 
 
-def write_card(config: JobConfig, pool: Pool) -> dict[str, Any]:
-    settings = config.settings
+def write_card(settings: Settings, stored: StoredConfig, pool: Pool) -> dict[str, Any]:
     typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "max_episode_steps"})
+    if has_legal_actions(typed):
+        # Acting takes an Env object to ask.
+        env["kwargs"] = stored.kwargs
     return {
-        "algo": config.standalone("algo"),
+        "algo": stored.algo,
         "normalize": settings.normalize,
-        "env": env | {"wrappers": config.standalone("env.wrappers")},
+        "env": env | {"wrappers": stored.wrappers},
         "project": os.getcwd(),
         "messages": typed and schema_of(typed).fields(),
         "spaces": unfitted_spaces(pool),
         "layout": pool.layout,
+        "has_legal_actions": has_legal_actions(typed),
     }
 
 
@@ -56,6 +61,6 @@ def recipe_of(card: dict[str, Any], env: type[Env] | None) -> EnvRecipe:
     if lacking := [key for key, value in leaves(card["env"], "env") if REDACTED in str(value)]:
         again = ", ".join(f'"{key}": ...' for key in lacking)
         raise GymwireError(
-            f"The wrappers' secrets were not stored. Pass secrets={{{again}}}, or set the variables they came from."
+            f"The env's secrets were not stored. Pass secrets={{{again}}}, or set the variables they came from."
         )
     return EnvRecipe(**card["env"] | ({"id": env} if env else {}))

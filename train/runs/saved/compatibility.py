@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from ....envs.env import has_legal_actions
 from ....envs.errors import GymwireError
 from ....envs.recipe import EnvRecipe
 from ....envs.spaces.schema import schema_of
@@ -15,6 +16,9 @@ def check_messages(card: dict[str, Any], recipe: EnvRecipe) -> None:
     typed = recipe.typed_class()
     if not (typed and card["messages"]):
         return
+    if has_legal_actions(typed) != card.get("has_legal_actions", False):
+        change = "was trained without" if has_legal_actions(typed) else "needs"
+        raise GymwireError(f"This policy {change} {typed.__name__}.legal_actions. Restore the Env, or train again.")
     schema = schema_of(typed)
     names = [model.model.__name__ for model in (*schema.observes.values(), *schema.actions.values())]
     for old, new, name in itertools.zip_longest(card["messages"].items(), schema.fields().items(), names):

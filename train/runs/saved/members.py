@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....workers.policies.network_state import State
+from ....workers.policies.network_state import ObjectState
 
 
 def write_arrays(archive: zipfile.ZipFile, name: str, arrays: Sequence[np.ndarray]) -> None:
@@ -21,15 +21,15 @@ def read_arrays(archive: zipfile.ZipFile, name: str, count: int) -> list[np.ndar
         return [np.lib.format.read_array(member, allow_pickle=False) for _ in range(count)]
 
 
-def write_state(archive: zipfile.ZipFile, stem: str, state: State) -> None:
+def write_state(archive: zipfile.ZipFile, stem: str, state: ObjectState) -> None:
     archive.writestr(f"{stem}.json", json.dumps({"tree": state.tree, "arrays": list(state.arrays)}))
     write_arrays(archive, f"{stem}.npy", list(state.in_numpy().arrays.values()))
 
 
-def read_state(archive: zipfile.ZipFile, stem: str) -> State | None:
+def read_state(archive: zipfile.ZipFile, stem: str) -> ObjectState | None:
     """None if the archive has no such state, as those of format 1 do not."""
     if f"{stem}.json" not in archive.namelist():
         return None
     about = json.loads(archive.read(f"{stem}.json"))
     arrays = read_arrays(archive, f"{stem}.npy", len(about["arrays"]))
-    return State(about["tree"], dict(zip(about["arrays"], arrays, strict=True)))
+    return ObjectState(about["tree"], dict(zip(about["arrays"], arrays, strict=True)))

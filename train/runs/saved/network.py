@@ -7,12 +7,10 @@ import zipfile
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ....envs.scrubbing import is_secret
-from ....workers.acting.actor import Noise, Probe
+from ....workers.acting.probe import Probe
 from ....workers.batches import Batch, by_key
 from ....workers.policies.network_state import restore_state, state_of
-from ....workers.policies.steps import noise_for
-from ....workers.policies.weight_source import probe_of
-from ...learners.build import is_built_in
+from ....workers.policies.probing import own_way_of_acting, plan_for, probe_of
 from .members import read_arrays, read_state, write_arrays, write_state
 
 NETWORK, PROBE = "gymwire/network", "gymwire/probe"
@@ -24,7 +22,8 @@ def write_network(archive: zipfile.ZipFile, model: BaseAlgorithm, observations: 
     about, arrays = None, []
     # A network that fails may be why the run is ending, and its weights are still worth saving.
     with contextlib.suppress(Exception):
-        probe = _probe(model, observations)
+        predicts = bool(own_way_of_acting(model, observations))
+        probe = probe_of(model, plan_for(model, observations, 1, predicts), observations)
         parts = by_key(probe.observations)
         about = {"keys": list(parts), "tolerance": probe.tolerance}
         arrays = [probe.noise, probe.readings, *parts.values()]
@@ -47,10 +46,11 @@ def read_probe(archive: zipfile.ZipFile) -> Probe | None:
 
 
 def computes_as_saved(model: BaseAlgorithm, saved: Probe) -> bool:
-    now = _probe(model, saved.observations, saved.noise)
-    return saved._replace(tolerance=max(saved.tolerance, now.tolerance)).admits(now.readings)
-
-
-def _probe(model: BaseAlgorithm, observations: Batch, drawn: Batch = None) -> Probe:
-    built_in = is_built_in(model)
-    return probe_of(model, built_in, observations, 1, noise_for(model, observations) if built_in else Noise(), drawn)
+    """Through the policy step or through `predict`, either of which may have made the probe."""
+    for predicts in (True,) if own_way_of_acting(model, saved.observations) else (False, True):
+        plan = plan_for(model, saved.observations, 1, predicts)
+        if plan.noise.shape == saved.noise.shape[1:]:
+            now = probe_of(model, plan, saved.observations, saved.noise)
+            if saved._replace(tolerance=max(saved.tolerance, now.tolerance)).admits(now.readings):
+                return True
+    return False

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ....envs.redaction import REDACTED, is_secret_name
 from ....envs.scrubbing import SECRETS, holds_secret, scrub
+from ....workers.internals.sb3_internals import AlgorithmInternals
 
 
 def save_without_secrets(model: BaseAlgorithm, file: IO[bytes]) -> None:
@@ -17,9 +18,7 @@ def save_without_secrets(model: BaseAlgorithm, file: IO[bytes]) -> None:
     stand_in: Any = copy.copy(model)
     left_out = ["get_parameters"]
     if SECRETS:
-        state_dicts, variables = model._get_torch_save_params()
-        not_pickled = {*model._excluded_save_params(), *(name.partition(".")[0] for name in state_dicts + variables)}
-        for name in vars(model).keys() - not_pickled:
+        for name in vars(model).keys() - AlgorithmInternals(model).unpickled_names():
             attribute = _without_secrets({name: vars(model)[name]})
             vars(stand_in).update(attribute)
             # A closure cannot be copied. SB3 loads a file that lacks an attribute with that attribute's default.
@@ -37,7 +36,7 @@ def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
 
 
 class _SecretFinder(cloudpickle.Pickler):
-    """Visits all that a pickle of the value would hold. `found` has each secret object, and what to store for it."""
+    """A search through all that a pickle of the value would hold. `found` has each secret, and what to store for it."""
 
     def __init__(self, value: Any) -> None:
         # Later protocols would present the names of classes as strings too.

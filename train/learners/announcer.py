@@ -1,0 +1,63 @@
+"""Doing for a rollout what SB3 does as each step happens: counting it, logging its episodes, calling the callbacks."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from ...workers.acting.fragments import Episode
+from ...workers.batches import take
+from ...workers.internals.sb3_internals import AlgorithmInternals
+from ...workers.worlds.scores import ScoreUnit, add_episode
+from .rollout import Rollout
+
+# Is told each finished episode, and the run's step count at its end.
+LogEpisode = Callable[[int, Episode], None]
+
+
+class Announcer:
+    """The keeper of a model's step count and episode statistics, and the caller of its callbacks' `on_step`."""
+
+    def __init__(self, model: BaseAlgorithm, unit: ScoreUnit, log_episode: LogEpisode) -> None:
+        self._model, self._internals = model, AlgorithmInternals(model)
+        self._unit, self._log_episode = unit, log_episode
+
+    def count_all(self, rollout: Rollout) -> None:
+        """For when no callback is there to be told."""
+        before = self._model.num_timesteps
+        for step in sorted(rollout.ends.keys() | rollout.episodes.keys()):
+            self._model.num_timesteps = before + step * rollout.replicas
+            self.count(rollout, step)
+        self._model.num_timesteps = before + rollout.steps * rollout.replicas
+
+    def count(self, rollout: Rollout, step: int) -> list[tuple[int, dict[str, Any]]]:
+        """One step of every replica. Returns the replica and the Monitor entry of each episode that it ended."""
+        model, entries = self._model, []
+        assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
+        model.num_timesteps += rollout.replicas
+        for episode in rollout.episodes.get(step, ()):
+            entry = self._unit.monitor_entry(episode.outcome, time.time() - model.start_time / 1e9)
+            model.ep_info_buffer.append(entry)
+            entries.append((episode.stream, entry))
+            self._log_episode(model.num_timesteps, episode)
+        for end in rollout.ends.get(step, ()):
+            if end.segment.success is not None:
+                model.ep_success_buffer.append(end.segment.success)
+        return entries
+
+    def announce(
+        self, rollout: Rollout, step: int, infos: list[dict[str, Any]], callback: BaseCallback, **more_locals: Any
+    ) -> bool:
+        """Count one step, and show it to the callbacks. Returns False if one says stop."""
+        model = self._model
+        for replica, entry in self.count(rollout, step):
+            add_episode(infos[replica], dict(entry))
+        if normalizer := model.get_vec_normalize_env():
+            normalizer.old_obs, normalizer.old_reward = take(rollout.raw_timeline, step + 1), rollout.raw_rewards[step]
+        self._internals.last_observations = take(rollout.seen_timeline, step)
+        row = {"new_obs": take(rollout.seen_timeline, step + 1), "rewards": rollout.rewards[step]}
+        row |= {"dones": rollout.dones[step], "infos": infos}
+        callback.update_locals({"self": model, "env": model.env, **row, **more_locals})
+        return callback.on_step()

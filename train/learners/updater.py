@@ -1,0 +1,92 @@
+"""An algorithm's updates: its own `train`, or a twin of it that can be recorded."""
+
+from typing import Any
+
+import torch
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from ...workers.internals.sb3_internals import AlgorithmInternals, replace_methods
+from ...workers.libraries import is_stock
+from .optimizers import flat_class
+from .tracing import Tracer
+
+# A recording costs as much as dozens of updates, so a policy that keeps being changed goes without.
+MAX_RECORDINGS = 10
+
+
+class Updater:
+    """The algorithm's own `train`. `may_be_changed` says that code of the user's runs between two updates."""
+
+    def __init__(self, model: BaseAlgorithm, may_be_changed: bool = True, reason: str | None = None) -> None:
+        self.model: Any = model
+        self.internals, self._may_be_changed = AlgorithmInternals(model), may_be_changed
+        # Why the algorithm's own `train` is used, where a twin might have been.
+        self._reason = reason
+        replace_methods(model, train=self._train_if_possible)
+
+    def path(self) -> str:
+        """How the updates are computed, and why."""
+        return f"SB3's own ({self._reason})" if self._reason else "the algorithm's own"
+
+    def current_tracer(self) -> Tracer | None:
+        return None
+
+    def train(self, *arguments: Any, **keywords: Any) -> None:
+        type(self.model).train(self.model, *arguments, **keywords)
+
+    def _train_if_possible(self, *arguments: Any, **keywords: Any) -> None:
+        buffer = getattr(self.model, "replay_buffer", None)
+        # HER samples whole episodes only, and with many replicas the first may end long after `learning_starts`.
+        if not isinstance(buffer, HerReplayBuffer) or buffer.ep_length[: buffer.size()].any():
+            self.train(*arguments, **keywords)
+
+
+class TracedUpdater(Updater):
+    """A twin of a stock `train`, which follows it step by step and is tested against it."""
+
+    # None while the algorithm's own `train` is used.
+    tracer: Any = None
+    _recordings_begun = 0
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.model.policy.optimizer]
+
+    def train_traced(self, *arguments: Any, **keywords: Any) -> None:
+        raise NotImplementedError
+
+    def path(self) -> str:
+        if not self.tracer:
+            return super().path()
+        return f"torch ({self.tracer.obstacle})" if self.tracer.obstacle else "traced"
+
+    def train(self, *arguments: Any, **keywords: Any) -> None:
+        train = self.train_traced if self.current_tracer() else super().train
+        train(*arguments, **keywords)
+
+    def current_tracer(self) -> Tracer | None:
+        """A callback may have changed the policy or an optimiser since the last call."""
+        if self.tracer and self._may_be_changed and not self.tracer.stands_for(self.optimizers()):
+            self.start_tracing()
+        return self.tracer
+
+    def start_tracing(self) -> None:
+        model, optimizers, obstacle = self.model, self.optimizers(), None
+        trained = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
+        self.tracer, self._recordings_begun = None, self._recordings_begun + 1
+        if any(parameter.dim() > 2 for parameter in trained):
+            obstacle = "the network has convolutions"
+        elif any(len({float(state["step"]) for state in each.state.values() if state}) > 1 for each in optimizers):
+            obstacle = "some parameters have missed updates"
+        elif self._recordings_begun > MAX_RECORDINGS:
+            obstacle = "a callback keeps changing the policy"
+        if model.device.type != "cpu":
+            self._reason = "the learner is not on the CPU"
+        elif not is_stock(type(getattr(model, "rollout_buffer", None) or model.replay_buffer)):
+            self._reason = "the buffer is of another class"
+        elif not all(map(flat_class, optimizers)):
+            self._reason = "the optimiser is not plain Adam or RMSprop over all the parameters"
+        elif len(set(trained)) < len(trained):
+            self._reason = "two optimisers share parameters"
+        else:
+            self.tracer = Tracer(model.policy, optimizers, obstacle)

@@ -1,0 +1,38 @@
+"""The one loop in which a policy acts in an env."""
+
+from typing import Any, Protocol
+
+from ...envs.errors import ConnectionFault
+from ..worlds.replica import Replica
+from .actor import Actor
+from .scheduler import Job
+
+
+class StreamConsumer(Protocol):
+    """What a stream's steps are taken for: a fragment, or an evaluation episode."""
+
+    def prepare_step(self) -> bool:
+        """Whether it wants another step. If so, the replica is in an episode, and the row's noise is set."""
+        ...
+
+    def choose(self, action: Any) -> Any:
+        """The action to take, given the policy's."""
+
+    def add_step(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None: ...
+
+    def lose_step(self) -> None:
+        """A fault has ended the episode, and the step never happened."""
+
+
+def stream(replica: Replica, actor: Actor, row: int, consumer: StreamConsumer) -> Job:
+    """One agent's steps in a replica, with one row of the actor. It yields whenever that row needs an action."""
+    is_masked = bool(actor.plan.mask_width)
+    while consumer.prepare_step():
+        try:
+            actor.show(row, replica.observation, replica.mask() if is_masked else None, not replica.length)
+            yield
+            reward, terminated, truncated, info = replica.step(actor.for_env(consumer.choose(actor.actions[row])))
+        except ConnectionFault:
+            consumer.lose_step()
+        else:
+            consumer.add_step(reward, terminated, truncated, info)

@@ -1,0 +1,15 @@
+"""Telling the code of the libraries that Gymwire builds on from the user's."""
+
+from typing import Any
+
+_PACKAGES = ("torch", "stable_baselines3", "sb3_contrib")
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a class or a function is one of torch's, SB3's or sb3-contrib's own."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in _PACKAGES
+
+
+def extends_contrib(cls: type, name: str) -> bool:
+    """Whether a class is sb3-contrib's of this name, or a subclass. That package need not be installed."""
+    return any(each.__name__ == name and each.__module__.startswith("sb3_contrib.") for each in cls.__mro__)

@@ -1,0 +1,147 @@
+"""Running the learner's own policy on real observations, to learn how it acts and what an actor must compute."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from ..acting.actor import Actor, ActorPlan, Noise
+from ..acting.probe import Probe
+from ..batches import Batch, count_rows, each, join, take
+from ..internals.sb3_internals import likeliest_actions
+from ..internals.torch_internals import unvalidated_distributions
+from ..libraries import is_stock
+from ..randomness import seeded_globally
+from .building import PolicyBuilder
+from .network_state import preserved
+from .preprocessing import ObservationPreprocessor, moments_of
+from .sampling import noise_for
+from .steps import ActionDistribution, PredictingPolicy, TorchPolicy, is_masked, is_recurrent, lstm_state
+
+SAMPLE_ROWS = 8
+
+
+class RecentObservations:
+    """A few of the newest real observations, as the env gives them."""
+
+    def __init__(self, observations: Batch) -> None:
+        self._kept, self._newest = each(np.array, take(observations, slice(SAMPLE_ROWS))), None
+
+    def add(self, observations: Batch) -> None:
+        self._newest = observations
+
+    def rows(self) -> Batch:
+        if self._newest is not None:
+            self._kept, self._newest = take(join([self._newest, self._kept]), slice(SAMPLE_ROWS)), None
+        return self._kept
+
+
+def has_only_stock_layers(policy: torch.nn.Module) -> bool:
+    """If so, only the numbers in its parameters and buffers change, unless other code changes it."""
+    return all(is_stock(type(layer)) for layer in policy.modules())
+
+
+def plan_for(model: BaseAlgorithm, observations: Batch, block: int, predicts: bool) -> ActorPlan:
+    """The plan of an actor that runs a copy of the model's policy in torch, through `predict` if it `predicts`."""
+    unbuilt = _unbuilt(model, PredictingPolicy if predicts else TorchPolicy)
+    step, noise = unbuilt.around(model.policy), Noise()
+    if not predicts and (found := _distribution(step, observations)):
+        noise = noise_for(found.distribution, model.sde_sample_freq) or noise
+    return ActorPlan(
+        unbuilt,
+        list(unbuilt.moments),
+        block,
+        unbuilt.preprocess.space,
+        model.action_space,
+        noise,
+        squashed=not predicts and model.policy.squash_output,
+        mask_width=step.mask_width(),
+        state_width=step.state_width(),
+    )
+
+
+def probe_of(model: BaseAlgorithm, plan: ActorPlan, observations: Batch, drawn: Any = None) -> Probe:
+    """What the learner's own policy makes of the observations, in whole blocks. `drawn` is the noise to use."""
+    count = count_rows(observations)
+    rows = np.arange(-(-count // plan.block) * plan.block) % count
+    drawn = np.random.default_rng(0).normal(size=(len(rows), *plan.noise.shape)) if drawn is None else drawn
+    tolerance = 1e-3 if model.device.type == "cpu" else 2e-2
+    probe = Probe(take(observations, rows), drawn.astype(np.float32), np.empty(0), tolerance)
+    step = _unbuilt(model, PredictingPolicy if isinstance(plan.model, PredictingPolicy) else TorchPolicy)
+    actor = Actor(dataclasses.replace(plan, model=lambda: step.around(model.policy)), plan.block)
+    with _leaving_no_trace(model.policy):
+        return probe._replace(readings=actor.read(probe))
+
+
+def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
+    """How the policy acts otherwise than the policy step would, if it does.
+
+    SB3 acts through `forward` and `predict`. A user's policy may override those, and not the methods that they call.
+    """
+    policy: Any = model.policy
+    if has_only_stock_layers(policy):
+        return None
+    step, name = _unbuilt(model, TorchPolicy).around(policy), type(policy).__name__
+    seen = step.see(observations)
+    with _leaving_no_trace(policy):
+        found = _distribution(step, observations)
+        if found and not noise_for(found.distribution, model.sde_sample_freq):
+            return f"{name} samples from a {type(found.distribution).__name__}"
+        ours = found.distribution.get_actions(deterministic=True) if found else likeliest_actions(policy, seen)
+        log_probs = found and found.distribution.log_prob(ours)
+    if log_probs is not None and (isinstance(policy, ActorCriticPolicy) or is_masked(policy)):
+        with _leaving_no_trace(policy):
+            actions, _, theirs, *_ = policy(seen, *_episode_start(step, len(ours)), deterministic=True)
+        if not _agree(np.append(ours.cpu(), log_probs.cpu()), np.append(actions.cpu(), theirs.cpu())):
+            return f"{name}.forward gives other actions than its distribution"
+    with _leaving_no_trace(policy):
+        predicted, _ = policy.predict(each(lambda part: part.cpu().numpy(), seen), deterministic=True)
+    sent, space = ours.cpu().numpy().reshape(predicted.shape), policy.action_space
+    if isinstance(space, spaces.Box):
+        sent = policy.unscale_action(sent) if policy.squash_output else sent.clip(space.low, space.high)
+    return None if _agree(sent, predicted) else f"{name}.predict gives other actions than its network"
+
+
+def _unbuilt(model: BaseAlgorithm, kind: type[TorchPolicy]) -> TorchPolicy:
+    return kind(PolicyBuilder.like(model), ObservationPreprocessor(model), moments_of(model))
+
+
+def _distribution(step: TorchPolicy, observations: Batch) -> ActionDistribution | None:
+    """At the start of an episode, with every action legal."""
+    rows, device = count_rows(observations), step.policy.device
+    mask, state = torch.ones(rows, step.mask_width(), dtype=torch.bool), torch.zeros(rows, step.state_width())
+    with _leaving_no_trace(step.policy):
+        return step.distribution(step.see(observations), mask, state.to(device))
+
+
+def _episode_start(step: TorchPolicy, rows: int) -> tuple[Any, ...]:
+    """The further arguments of a recurrent policy's `forward`."""
+    if not is_recurrent(step.policy):
+        return ()
+    from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+    state = lstm_state(torch.zeros(rows, step.state_width(), device=step.policy.device), step.policy)
+    return RNNStates(state, state), torch.zeros(rows, device=step.policy.device)
+
+
+def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(policy: Any) -> Iterator[None]:
+    """For running the learner's own policy without changing its training."""
+    was_training = policy.training
+    policy.set_training_mode(False)
+    try:
+        keeping = contextlib.nullcontext() if has_only_stock_layers(policy) else preserved(policy)
+        with torch.no_grad(), unvalidated_distributions(), seeded_globally(0), keeping:
+            yield
+    finally:
+        policy.set_training_mode(was_training)
