@@ -71,7 +71,7 @@ def overrides_for(workload: Workload, url: str) -> list[str]:
         else [f"env.id={env}"]
     )
     words += [
-        f"algo={workload.algo.lower()}",
+        f"algo={workload.algo.lower().replace('recurrent', 'recurrent_')}",
         f"env.replicas={workload.replicas}",
         f"steps={workload.steps * workload.longer}",
     ]

@@ -52,6 +52,8 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
         env = VecMonitor(SubprocVecEnv(makers, "fork") if workload.env == WIRE else DummyVecEnv(makers))
     if peer == "sbx":
         import sbx as library
+    elif workload.algo == "RecurrentPPO":
+        import sb3_contrib as library
 
     stopwatch = Stopwatch()
 
@@ -64,6 +66,7 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
             return True
 
     policy = "CnnPolicy" if "Pixels" in workload.env else "MlpPolicy"
+    policy = policy.replace("Policy", "LstmPolicy") if workload.algo == "RecurrentPPO" else policy
     model = getattr(library, workload.algo)(policy, env, seed=0, device="cpu", **workload.settings)
     model.learn(steps, Timer())
     stopwatch.report(model.num_timesteps)

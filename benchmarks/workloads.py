@@ -34,6 +34,7 @@ DQN_ZOO |= dict(policy_kwargs=dict(net_arch=[256, 256]))
 WORKLOADS = {
     "wire-64": Workload(WIRE, 64, 3 * 8192, WIDE, 3, longer=2),
     "wire-256": Workload(WIRE, 256, 3 * 32768, WIDE, 4, ("sb3", "sbx"), longer=2),
+    "lstm-64": Workload(WIRE, 64, 8 * 2048, WIDE | dict(n_steps=32), 2, ("sb3",), "RecurrentPPO", longer=2),
     "stock": Workload("CartPole-v1", 8, 3 * 16384, dict(n_steps=2048, batch_size=64, n_epochs=10), 2),
     "zoo": Workload("CartPole-v1", 8, 120 * 256, dict(n_steps=32, batch_size=256, n_epochs=20), 2),
     "wide": Workload("CartPole-v1", 64, 24 * 8192, WIDE, 2),

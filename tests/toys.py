@@ -229,7 +229,7 @@ class Drawing(Quirky):
         self.rng = np.random.default_rng(0) if quirk == "draws alone" else None
 
     def forward(self, x):
-        return super().forward(x * (1 if (self.rng or random).random() < 0.7 else 0.5))
+        return super().forward(x * (0.5 if self.training and (self.rng or random).random() < 0.3 else 1))
 
 
 class Gated(Dice):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
@@ -27,18 +28,19 @@ def twins(stock_class, observed, played, settings):
     env = make_vec_env(Dice, 2, env_kwargs={"observed": observed, "played": played})
     settings = {
         "learning_rate": LinearSchedule(3e-3, 1e-4, 1),
-        **{PPO: ON, A2C: {"n_steps": 20}}.get(stock_class, OFF),
+        **{PPO: ON, RecurrentPPO: ON, A2C: {"n_steps": 20}}.get(stock_class, OFF),
         **settings,
     }
     settings["policy_kwargs"] = {**SMALL, **settings.get("policy_kwargs", {})}
     policy = "MultiInputPolicy" if observed in ("parts", "dict") else "MlpPolicy"
+    policy = "MlpLstmPolicy" if stock_class is RecurrentPPO else policy
     stock, ours = (stock_class(policy, env, seed=1, **copy.deepcopy(settings)) for _ in range(2))
     for model in (stock, ours):
         model.set_logger(Logger(None, []))
     stock.train = lambda **_: None
     stock.learn(40)
     del stock.train
-    name = "rollout_buffer" if stock_class in (PPO, A2C) else "replay_buffer"
+    name = "rollout_buffer" if hasattr(stock, "rollout_buffer") else "replay_buffer"
     setattr(ours, name, copy.deepcopy(getattr(stock, name)))
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     stock.logger.dump()
@@ -50,7 +52,7 @@ def update_and_compare(stock, ours, progress):
     for model in (stock, ours):
         set_random_seed(int(progress * 100))
         model._current_progress_remaining = progress
-        model.train() if isinstance(model, PPO | A2C) else model.train(gradient_steps=3, batch_size=16)
+        model.train() if hasattr(model, "rollout_buffer") else model.train(gradient_steps=3, batch_size=16)
     mine, theirs = ours.get_parameters(), stock.get_parameters()
     for name in theirs:
         if "optimizer" in name:

@@ -77,7 +77,7 @@ class TcpConnection(_LineConnection):
 
 
 class ProcessConnection(_LineConnection):
-    """A child process on pipes. `connection_info`: `command`, as text or words. No shell runs it. Its stderr is ours."""
+    """A child process. `connection_info`: `command`, as text or words. No shell runs it. Its stderr is ours."""
 
     KEYS = ("command",)
     _child: Child | None = None

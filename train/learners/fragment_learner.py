@@ -8,6 +8,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from ...workers.batches import allocate
 from ...workers.internals.sb3_internals import AlgorithmInternals
+from ...workers.libraries import is_stock
+from ...workers.policies.steps import is_recurrent
 from .announcer import Announcer
 from .fragment_source import FragmentSource
 from .learner import Learner
@@ -15,6 +17,7 @@ from .off_policy import ReplayFiller
 from .on_policy import RolloutFiller
 from .policy_gradient import A2CUpdater, PPOUpdater
 from .q_learning import DQNUpdater, SACUpdater, TD3Updater
+from .recurrent import RecurrentUpdater
 from .updater import TracedUpdater, Updater
 
 # By the `train` that each is the twin of, so a subclass that does not override it gets the twin too.
@@ -52,7 +55,14 @@ class FragmentLearner(Learner):
 
 
 def updater_for(model: Any, may_be_changed: bool, traced: bool) -> Updater:
-    twin = TWINS.get(type(model).train)
+    train = type(model).train
+    if (
+        traced
+        and is_recurrent(model.policy)
+        and all(map(is_stock, (train, type(model.policy), type(model.rollout_buffer))))
+    ):
+        return RecurrentUpdater(model)
+    twin = TWINS.get(train)
     if not (twin and traced):
         return Updater(model, may_be_changed, twin and "traced=false")
     updater = twin(model, may_be_changed)

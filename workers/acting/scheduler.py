@@ -102,7 +102,7 @@ class Scheduler:
                 for turn in served.values():
                     turn.set_result(None)
 
-        def work(row: int) -> None:
+        async def work(row: int) -> None:
             try:
                 for _ in jobs[row]:
                     if is_stopping:
@@ -110,11 +110,11 @@ class Scheduler:
                     if not waiting:
                         loop.call_soon(serve)
                     turn = waiting[row] = loop.create_future()
-                    greenback.await_(turn)
+                    await turn
             except (Exception, SystemExit) as error:
                 raise self._blame(row, error) from None
 
-        pending = tasks = {loop.create_task(greenback.with_portal_run_sync(work, row)) for row in jobs}
+        pending = tasks = {loop.create_task(greenback.with_portal_run(work, row)) for row in jobs}
         try:
             while pending:
                 done, pending = await asyncio.wait(pending, timeout=0.25, return_when=asyncio.FIRST_EXCEPTION)

@@ -5,10 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from toys import Branching, Drawing, Quirky, Unusual
 from twins import twins, update_and_compare
 
+from gymwire.train.learners.recurrent import RecurrentUpdater
 from gymwire.train.learners.updater import MAX_RECORDINGS
 
 
@@ -164,3 +166,13 @@ def test_changes_that_a_callback_makes_between_updates_are_followed():
         model.policy.log_std.requires_grad_(False)
     update_and_compare(stock, ours, 0.6)
     assert not ours.updater.tracer
+
+
+@pytest.mark.parametrize("group_steps", [4, 1024])
+@pytest.mark.parametrize("policy_kwargs", [{"n_lstm_layers": 2}, {"shared_lstm": True, "enable_critic_lstm": False}])
+def test_a_recurrent_update_over_whole_sequences_matches_stock(policy_kwargs, group_steps, monkeypatch):
+    monkeypatch.setattr("gymwire.train.learners.recurrent.GROUP_STEPS", group_steps)
+    stock, ours = twins(RecurrentPPO, "vector", "box", {"policy_kwargs": {"lstm_hidden_size": 8, **policy_kwargs}})
+    assert isinstance(ours.updater, RecurrentUpdater) and ours.rollout_buffer.episode_starts[1:].any()
+    for progress in (0.9, 0.5):
+        update_and_compare(stock, ours, progress)

@@ -1,8 +1,10 @@
 """Other libraries' private names still mean what Gymwire takes them for. test_private_ray.py has more of Ray's."""
 
-import contextlib
 import io
+import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,6 @@ from toys import Dice, Gated
 from gymwire.train.config.hydra_internals import config_loader
 from gymwire.workers.internals import sb3_internals as sb3
 from gymwire.workers.internals import torch_internals as internals
-from gymwire.workers.internals.ray_internals import job_client
 
 
 def dice(played="discrete"):
@@ -135,8 +136,15 @@ def test_hydra_loads_the_users_file_before_ours():
     assert files.load_config("algo/sac").config._target_ == "stable_baselines3.SAC"
 
 
-def test_a_request_to_rays_jobs_api_has_a_deadline(monkeypatch):
-    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
-        monkeypatch.delenv(name, raising=False)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(OSError, match="timed out"):
-        job_client(f"http://127.0.0.1:{silent.getsockname()[1]}", 0.1, contextlib.nullcontext)
+@pytest.mark.slow
+def test_a_request_to_rays_jobs_api_has_a_deadline():
+    """In a process of its own, since Ray reads its token mode once."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        code = (
+            "import contextlib; from gymwire.workers.internals.ray_internals import job_client\n"
+            f"job_client('http://127.0.0.1:{silent.getsockname()[1]}', 0.1, contextlib.nullcontext)"
+        )
+        environment["RAY_AUTH_MODE"] = "disabled"
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=60)
+    assert "read timeout=0.1" in done.stderr
