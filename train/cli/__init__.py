@@ -1,6 +1,7 @@
 """The `gymwire` command, with a module for each of its subcommands."""
 
 import importlib.metadata
+import os
 import signal
 import sys
 from pathlib import Path
@@ -26,6 +27,9 @@ def main(command: str | None = None) -> None:
         sys.exit(0 if asks_for_help else 2)
     # `python train/run.py` puts train/ on the path, where our modules would hide the user's of the same name.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parents[1]]
+    # torch's threads would spin for long between operators, which is many times slower on cores that are shared.
+    # OpenMP reads this when torch is first imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "300")
     keep_freed_memory()
     sys.exit(run(command, arguments))
 

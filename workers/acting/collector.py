@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...envs.errors import ProtocolError
-from ..batches import allocate, each, setter, take
+from ..batches import Batch, allocate, each, setter, take
 from ..worlds.replica import Replica
 from .actor import Actor, Weights
 from .exploration import Exploration
@@ -40,16 +40,15 @@ class Collector:
 
     def collect(self, actor: Actor, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
         actor.load(request.weights)
-        plan, rows = actor.plan, request.steps * len(self._replicas)
-        steps = _Steps(
-            allocate(plan.observation_space, rows),
-            np.zeros((rows, plan.mask_width), bool),
-            allocate(plan.action_space, rows),
-            np.zeros(rows, np.float32),
+        plan, writers, jobs = actor.plan, [], {}
+        # Each stream has a stretch of these to itself.
+        observations, actions = (
+            allocate(space, request.steps * len(self._replicas))
+            for space in (plan.observation_space, plan.action_space)
         )
-        writers, jobs = [], {}
         for row, (replica, exploration) in enumerate(zip(self._replicas, self._explorations, strict=True)):
-            writers.append(_SegmentWriter(replica, actor, row, request, exploration, steps))
+            stretch = take((observations, actions), slice(row * request.steps, (row + 1) * request.steps))
+            writers.append(_SegmentWriter(replica, actor, row, request, exploration, *stretch))
             jobs[row] = stream(replica, actor, row, writers[-1])
         times = self._scheduler.run(jobs, actor.act)
 
@@ -61,13 +60,17 @@ class Collector:
             set_last(at, observation)
             if state is not None:
                 first_states[at] = state
+        masks = [mask for writer in writers for mask in writer.masks]
         fragment = Fragment(
-            [segment for segment, _, _ in ended],
-            [episode for writer in writers for episode in writer.episodes],
-            *steps,
-            [info for writer in writers for info in writer.infos],
-            first_states,
-            last_observations,
+            segments=[segment for segment, _, _ in ended],
+            episodes=[episode for writer in writers for episode in writer.episodes],
+            observations=observations,
+            masks=np.array(masks, bool).reshape(len(actions), plan.mask_width),
+            actions=actions,
+            rewards=np.array([reward for writer in writers for reward in writer.rewards], np.float32),
+            infos=[info for writer in writers for info in writer.infos],
+            first_states=first_states,
+            last_observations=last_observations,
         )
         self._refuse_bad_values(fragment, plan.observation_space, request.steps)
         return fragment, times
@@ -84,17 +87,8 @@ class Collector:
             raise ProtocolError(f"Replica {fragment.segments[found.row].stream}: {found.problem}")
 
 
-class _Steps(NamedTuple):
-    """The arrays that all of a fragment's streams write into, each in a stretch of its own."""
-
-    observations: Any
-    masks: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-
-
 class _SegmentWriter:
-    """A stream's consumer that keeps its steps, as segments."""
+    """A stream's consumer that keeps its steps, as segments. It fills `observations` and `actions`."""
 
     def __init__(
         self,
@@ -103,50 +97,49 @@ class _SegmentWriter:
         row: int,
         request: FragmentRequest,
         exploration: Exploration,
-        steps: _Steps,
+        observations: Batch,
+        actions: np.ndarray,
     ) -> None:
         # Each segment, with the state before it unless that is zeros, and the observation after it.
         self.ended: list[tuple[Segment, np.ndarray | None, Any]] = []
         self.episodes: list[Episode] = []
-        self.infos: list[dict[str, Any]] = []
-        self._replica, self._actor, self._row, self._request = replica, actor, row, request
-        self._exploration, self._steps, self._set_observation = exploration, steps, setter(steps.observations)
-        self._step, self._offset = 0, row * request.steps
+        self.rewards, self.masks, self.infos = list[float](), list[np.ndarray](), list[dict[str, Any]]()
+        self._replica, self._actor, self._row, self._exploration = replica, actor, row, exploration
+        self._observations, self._set_observation, self._actions = observations, setter(observations), actions
+        # Taken apart, since these are read at every step.
+        self._steps, _, self._first_step, self._with_infos, self._random_chances, action_noise = request
+        self._step, self._is_masked = 0, bool(actor.plan.mask_width)
         # The step at which the open segment began, whether it started an episode, and the state before it.
         self._opening: tuple[int, bool, np.ndarray | None] | None = None
-        exploration.follow(request.action_noise)
-        self._noise = exploration.noise(actor.plan.noise, request.first_step, request.steps)
+        exploration.follow(action_noise)
+        self._noise = exploration.noise(actor.plan.noise, self._first_step, self._steps)
 
     def prepare_step(self) -> bool:
         replica, step = self._replica, self._step
-        if replica.observation is None:
-            replica.begin()
+        if not self._opening:
+            self._open_segment()
         if replica.tally.outcome:
             self.episodes.append(Episode(step - 1, replica.index, replica.tally.outcome))
             replica.tally.outcome = None
-        if not self._opening:
-            has_state = replica.length and self._actor.plan.state_width
-            self._opening = step, not replica.length, self._actor.states[self._row].copy() if has_state else None
-        if step == self._request.steps:
+        if step == self._steps:
             self._end_segment("paused", replica.observation)
             return False
-        self._set_observation(self._offset + step, replica.observation)
+        self._set_observation(step, replica.observation)
         self._actor.noise[self._row] = self._noise[step]
         return True
 
     def choose(self, action: Any) -> Any:
-        plan, at, chances = self._actor.plan, self._offset + self._step, self._request.random_chances
-        if chances:
-            action = self._exploration.perturb(action, plan.action_space, chances[self._step])
-        if plan.mask_width:
-            self._steps.masks[at] = self._actor.masks[self._row]
-        self._steps.actions[at] = action
+        if self._random_chances:
+            action = self._exploration.perturb(action, self._actor.plan.action_space, self._random_chances[self._step])
+        self._actions[self._step] = action
         return action
 
-    def add_step(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
-        self._steps.rewards[self._offset + self._step] = reward
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
         self._step += 1
-        if self._request.with_infos:
+        self.rewards.append(reward)
+        if self._is_masked:
+            self.masks.append(self._actor.masks[self._row].copy())
+        if self._with_infos:
             self.infos.append(copy.deepcopy(info) if info else {})
         if terminated or truncated:
             success = None if info.get("is_success") is None else bool(info["is_success"])
@@ -155,10 +148,17 @@ class _SegmentWriter:
 
     def lose_step(self) -> None:
         if self._opening and self._opening[0] < self._step:
-            self._end_segment("cut", take(self._steps.observations, self._offset + self._step))
-        self._opening, request = None, self._request
+            self._end_segment("cut", take(self._observations, self._step))
+        self._opening = None
         # The same noise could repeat the very action that the outside choked on.
-        self._noise = self._exploration.noise(self._actor.plan.noise, request.first_step, request.steps, afresh=True)
+        self._noise = self._exploration.noise(self._actor.plan.noise, self._first_step, self._steps, afresh=True)
+
+    def _open_segment(self) -> None:
+        replica, actor = self._replica, self._actor
+        if replica.observation is None:
+            replica.begin()
+        state = actor.states[self._row].copy() if replica.length and actor.plan.state_width else None
+        self._opening = self._step, not replica.length, state
 
     def _end_segment(self, ending: Ending, observation: Any, success: bool | None = None) -> None:
         assert self._opening

@@ -117,7 +117,7 @@ class _EpisodeProgress:
     def choose(self, action: Any) -> Any:
         return action
 
-    def add_step(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
         self._steps += 1
         if self._is_careful:
             self._replica.confirm_pairing(CAREFUL_QUIET_S)

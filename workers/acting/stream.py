@@ -18,7 +18,7 @@ class StreamConsumer(Protocol):
     def choose(self, action: Any) -> Any:
         """The action to take, given the policy's."""
 
-    def add_step(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None: ...
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None: ...
 
     def lose_step(self) -> None:
         """A fault has ended the episode, and the step never happened."""
@@ -26,12 +26,12 @@ class StreamConsumer(Protocol):
 
 def stream(replica: Replica, actor: Actor, row: int, consumer: StreamConsumer) -> Job:
     """One agent's steps in a replica, with one row of the actor. It yields whenever that row needs an action."""
-    is_masked = bool(actor.plan.mask_width)
+    is_masked, for_env, actions = bool(actor.plan.mask_width), actor.for_env, actor.actions
     while consumer.prepare_step():
         try:
             actor.show(row, replica.observation, replica.mask() if is_masked else None, not replica.length)
             yield
-            reward, terminated, truncated, info = replica.step(actor.for_env(consumer.choose(actor.actions[row])))
+            reward, terminated, truncated, info = replica.step(for_env(consumer.choose(actions[row])))
         except ConnectionFault:
             consumer.lose_step()
         else:

@@ -1,5 +1,6 @@
 """Keeping the actors equal to the learner's policy, and proving it on real observations."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,8 @@ from .steps import TorchPolicy
 MAX_BLOCK = 32
 # A recording costs as much as many fragments, so a policy that keeps being changed runs in torch.
 MAX_RECORDINGS = 10
-# Steps between two checks of the actors: with nothing but SB3's own code at work, and otherwise.
-CHECK_EVERY, CHECK_WATCHED_EVERY = 4096, 512
+# Between two checks of the actors: seconds while nothing but SB3's own code is at work, and otherwise steps.
+CHECK_EVERY_S, CHECK_EVERY_STEPS = 2, 512
 
 # Gives the actors a plan, if it is a new one, and says whether they then agree with the probe.
 Deploy = Callable[[ActorPlan, Weights, Probe], bool]
@@ -57,7 +58,7 @@ class WeightSource:
         # None for a network that may depend on anything.
         self._attributes: Attributes | None = None
         self._settings: Any = None
-        self._recordings, self._checked_at = 0, 0
+        self._recordings, self._checked_at, self._checked_at_s = 0, 0, 0.0
 
     def weights(self) -> Weights:
         if self._settings is None or (self._is_watched and self._settings != self._current_settings()):
@@ -74,8 +75,9 @@ class WeightSource:
     def _is_check_due(self) -> bool:
         if self._may_be_changed and not self._attributes:
             return True
-        every = CHECK_WATCHED_EVERY if self._is_watched else CHECK_EVERY
-        return self._model.num_timesteps - self._checked_at >= every
+        if self._is_watched:
+            return self._model.num_timesteps - self._checked_at >= CHECK_EVERY_STEPS
+        return time.monotonic() - self._checked_at_s >= CHECK_EVERY_S
 
     def _publish(self) -> Weights:
         """Make the actors anew. If a recording does not agree, torch may, since it rounds as the learner does."""
@@ -148,8 +150,8 @@ class WeightSource:
 
     def _check(self) -> Weights | None:
         """The weights, if the actors compute from them what the learner's policy does."""
-        self._checked_at, observations = self._model.num_timesteps, self._recent.rows()
-        weights = self._read()
+        self._checked_at, self._checked_at_s = self._model.num_timesteps, time.monotonic()
+        weights, observations = self._read(), self._recent.rows()
         agrees = self._deploy(self.plan, weights, probe_of(self._model, self.plan, observations))
         if self._is_watched and not self._predicts and (own_way := own_way_of_acting(self._model, observations)):
             raise GymwireError(

@@ -91,7 +91,7 @@ class Replica:
         if self.simulator:
             self.simulator.has_answered = True
 
-    def step(self, action: Any) -> tuple[Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[float, bool, bool, dict[str, Any]]:
         """The reward, the two endings and the info. After a `ConnectionFault` there is no episode."""
         if self._idle_since:
             self._skip_idle_time(self._idle_since)
@@ -103,7 +103,8 @@ class Replica:
         self._failures = 0
         self.length += 1
         self._info = info
-        self.tally.add(float(reward), terminated or truncated)
+        reward = float(reward)
+        self.tally.add(reward, terminated or truncated)
         return reward, terminated, truncated, info
 
     def has_mask(self) -> bool:
