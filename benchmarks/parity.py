@@ -4,19 +4,28 @@ import statistics
 import sys
 
 from harness import gymwire, heading, options, row
-from stock_scores import EVAL_SEEDS, SEEDS, ZOO, stored_scores
+from stock_scores import EVAL_SEEDS, EXPERIMENTS, SEEDS, stored_scores
+
+# For the task that only the benchmarks have.
+WITHOUT_PRESET = {
+    "recurrent_ppo_recall": (
+        *("env.id=workloads:Recall", "algo=recurrent_ppo", "steps=30000", "algo.n_steps=64", "algo.batch_size=256"),
+        *("algo.n_epochs=4", "algo.learning_rate=3e-3", "algo.ent_coef=0.01"),
+        "algo.policy_kwargs={lstm_hidden_size:32,net_arch:[]}",
+    )
+}
+GAPS = {"ppo_acrobot": 10, "maskable_ppo_taxi": 10, "recurrent_ppo_recall": 0.1}
 
 if __name__ == "__main__":
-    given, short = options(__doc__, list(ZOO)), False
+    given, short = options(__doc__, list(EXPERIMENTS)), False
     heading("Experiment", "Gymwire, by seed", "Stock SB3, by seed", "Gymwire's median", "SB3's median", "Allowed gap")
     for name in given.only:
         evaluation = f"eval.episodes={len(EVAL_SEEDS)}", f"eval.seed={EVAL_SEEDS[0]}"
-        ours = [
-            gymwire(f"experiment={name}", f"seed={seed}", *evaluation).summary["eval_mean_reward"] for seed in SEEDS
-        ]
-        stock, gap = stored_scores(name, list(SEEDS)), 10 if "acrobot" in name else 25
+        overrides = WITHOUT_PRESET.get(name, [f"experiment={name}"])
+        ours = [gymwire(*overrides, f"seed={seed}", *evaluation).summary["eval_mean_reward"] for seed in SEEDS]
+        stock, gap = stored_scores(name, list(SEEDS)), GAPS.get(name, 25)
         medians = [statistics.median(scores) for scores in (ours, stock)]
-        listed = [", ".join(f"{score:.1f}" for score in scores) for scores in (ours, stock)]
-        row(name, *listed, *(f"{median:.1f}" for median in medians), gap)
+        listed = [", ".join(f"{score:.4g}" for score in scores) for scores in (ours, stock)]
+        row(name, *listed, *(f"{median:.4g}" for median in medians), str(gap))
         short |= medians[0] < medians[1] - gap
     sys.exit(short)

@@ -1,4 +1,4 @@
-"""Train stock SB3 with the RL Baselines3 Zoo's settings and store its scores for `parity.py`.
+"""Train stock SB3 with the presets' settings, and store its scores for `parity.py`.
 
 This file imports nothing from Gymwire, and states the settings apart from conf/experiment,
 so that a slip in a preset shows as a gap in the scores.
@@ -7,20 +7,29 @@ so that a slip in a preset shows as a gap in the scores.
 import json
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import torch
+from sb3_contrib import TQC, MaskablePPO, RecurrentPPO
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
+from workloads import Recall
 
 SCORES = Path(__file__).with_suffix(".json")
 SEEDS = (0, 1, 2)
 EVAL_SEEDS = range(1_000_000, 1_000_100)
 
+
+def masked_taxi() -> gymnasium.Env:
+    return ActionMasker(gymnasium.make("Taxi-v4"), lambda env: env.unwrapped.action_mask(env.unwrapped.s))
+
+
 # fmt: off
-ZOO = {
+EXPERIMENTS = {
     "ppo_cartpole": (PPO, "CartPole-v1", 8, 100_000, dict(
         n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8,
         learning_rate=LinearSchedule(1e-3, 0, 1), clip_range=LinearSchedule(0.2, 0, 1))),
@@ -35,22 +44,34 @@ ZOO = {
         learning_rate=1e-3, buffer_size=200_000, learning_starts=10_000, gamma=0.98,
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)))),
     "ppo_acrobot": (PPO, "Acrobot-v1", 16, 1_000_000, dict(n_steps=256, n_epochs=4, gae_lambda=0.94)),
+    "tqc_pendulum": (TQC, "Pendulum-v1", 1, 8000, dict(learning_rate=1e-3, policy_kwargs=dict(net_arch=[128, 128]))),
+    "maskable_ppo_taxi": (MaskablePPO, masked_taxi, 16, 100_000, dict(
+        n_steps=128, batch_size=512, n_epochs=6, gamma=0.95, gae_lambda=0.9, ent_coef=0.03,
+        learning_rate=LinearSchedule(4e-3, 0, 1))),
+    "recurrent_ppo_recall": (RecurrentPPO, Recall, 8, 30_000, dict(
+        n_steps=64, batch_size=256, n_epochs=4, learning_rate=3e-3, ent_coef=0.01,
+        policy_kwargs=dict(lstm_hidden_size=32, net_arch=[]))),
 }
 # fmt: on
 
 
 def score(experiment: str, seed: int) -> float:
-    algorithm, env_id, replicas, steps, settings = ZOO[experiment]
+    algorithm, env_id, replicas, steps, settings = EXPERIMENTS[experiment]
     env = make_vec_env(env_id, replicas, seed=seed)
     if experiment == "ppo_acrobot":
         env = VecNormalize(env)
-    model = algorithm("MlpPolicy", env, seed=seed, device="cpu", **settings).learn(steps)
+    model = algorithm(
+        "MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", env, seed=seed, device="cpu", **settings
+    ).learn(steps)
 
     trial = make_vec_env(env_id, len(EVAL_SEEDS), seed=EVAL_SEEDS[0])
     observations, totals, running = trial.reset(), np.zeros(trial.num_envs), np.ones(trial.num_envs, bool)
+    state = None
     while running.any():
         seen = env.normalize_obs(observations) if isinstance(env, VecNormalize) else observations
-        observations, rewards, dones, _ = trial.step(model.predict(seen, deterministic=True)[0])
+        masks = dict(action_masks=np.stack(trial.env_method("action_masks"))) if algorithm is MaskablePPO else {}
+        actions, state = model.predict(seen, state, deterministic=True, **masks)
+        observations, rewards, dones, _ = trial.step(actions)
         totals += rewards * running
         running &= ~dones
     return round(float(totals.mean()), 2)
@@ -69,5 +90,5 @@ def stored_scores(experiment: str, seeds: list[int]) -> list[float]:
 
 
 if __name__ == "__main__":
-    for name in ZOO:
+    for name in EXPERIMENTS:
         print(name, stored_scores(name, list(SEEDS)), flush=True)

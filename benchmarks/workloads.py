@@ -80,6 +80,22 @@ class Pixels(gymnasium.Env):
         return image
 
 
+class Recall(gymnasium.Env):
+    """Name, eight steps later, which of four signs the first observation showed. Without memory, 0.25 is the best."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (5,)), gymnasium.spaces.Discrete(4)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.sign, self.age = int(self.np_random.integers(4)), 0
+        return np.eye(5, dtype=np.float32)[self.sign], {}
+
+    def step(self, action: int) -> Any:
+        self.age += 1
+        is_over = self.age > 8
+        return np.float32([0, 0, 0, 0, self.age == 8]), float(is_over and action == self.sign), is_over, False, {}
+
+
 class BlockingCartPole(gymnasium.Env):
     """The client that a user of SB3 would write for the simulator."""
 
