@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from peers import tcp_server
+from peers import Canned, tcp_server
 from support import ROOT, summary_of
 
 from gymwire.envs import make
@@ -60,3 +60,10 @@ def test_the_example_of_another_protocol_speaks_it():
     with tcp_server(talk) as port, make(defined_in("connections.md")["LegacyCartPole"], {"port": port}) as env:
         assert env.reset()[0].tolist() == [1, 2, 3, 4]
         assert [env.step(action)[1:3] for action in (0, 1)] == [(1, False), (1, True)]
+
+
+def test_the_example_of_legal_moves_masks_them():
+    frames = {"frames": [{"observe_type": "nim.piles", "stones": [1, 0, 2]}]}
+    env = make(type("Nim", (defined_in("legal-moves.md")["Nim"],), {"connection_class": Canned}), frames)
+    env.reset()
+    assert env.action_masks().nonzero()[0].tolist() == [0, 6, 7]
