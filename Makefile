@@ -16,8 +16,9 @@ $(READY): pyproject.toml constraints.txt
 train: $(READY)
 	$(BIN)/python train/run.py $(ARGS)
 
+# More processes than cores, since many tests wait.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 quick: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
