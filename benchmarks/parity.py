@@ -10,11 +10,11 @@ from stock_scores import EVAL_SEEDS, EXPERIMENTS, SEEDS, stored_scores
 WITHOUT_PRESET = {
     "recurrent_ppo_recall": (
         *("env.id=workloads:Recall", "algo=recurrent_ppo", "steps=30000", "algo.n_steps=64", "algo.batch_size=256"),
-        *("algo.n_epochs=4", "algo.learning_rate=3e-3", "algo.ent_coef=0.01"),
+        *("algo.n_epochs=4", "algo.learning_rate=1e-2", "algo.ent_coef=0.01"),
         "algo.policy_kwargs={lstm_hidden_size:32,net_arch:[]}",
     )
 }
-GAPS = {"ppo_acrobot": 10, "maskable_ppo_taxi": 10, "recurrent_ppo_recall": 0.1}
+GAPS = {"ppo_acrobot": 10, "maskable_ppo_taxi": 2, "recurrent_ppo_recall": 0.1}
 
 if __name__ == "__main__":
     given, short = options(__doc__, list(EXPERIMENTS)), False

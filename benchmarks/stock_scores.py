@@ -49,7 +49,7 @@ EXPERIMENTS = {
         n_steps=128, batch_size=512, n_epochs=6, gamma=0.95, gae_lambda=0.9, ent_coef=0.03,
         learning_rate=LinearSchedule(4e-3, 0, 1))),
     "recurrent_ppo_recall": (RecurrentPPO, Recall, 8, 30_000, dict(
-        n_steps=64, batch_size=256, n_epochs=4, learning_rate=3e-3, ent_coef=0.01,
+        n_steps=64, batch_size=256, n_epochs=4, learning_rate=1e-2, ent_coef=0.01,
         policy_kwargs=dict(lstm_hidden_size=32, net_arch=[]))),
 }
 # fmt: on

@@ -81,7 +81,7 @@ class Pixels(gymnasium.Env):
 
 
 class Recall(gymnasium.Env):
-    """Name, eight steps later, which of four signs the first observation showed. Without memory, 0.25 is the best."""
+    """Name, five steps later, which of four signs the first observation showed. Without memory, 0.25 is the best."""
 
     observation_space, action_space = gymnasium.spaces.Box(0, 1, (5,)), gymnasium.spaces.Discrete(4)
 
@@ -92,8 +92,8 @@ class Recall(gymnasium.Env):
 
     def step(self, action: int) -> Any:
         self.age += 1
-        is_over = self.age > 8
-        return np.float32([0, 0, 0, 0, self.age == 8]), float(is_over and action == self.sign), is_over, False, {}
+        is_over = self.age > 5
+        return np.float32([0, 0, 0, 0, self.age == 5]), float(is_over and action == self.sign), is_over, False, {}
 
 
 class BlockingCartPole(gymnasium.Env):

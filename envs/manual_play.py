@@ -51,12 +51,11 @@ def _ask(session: ConnectedEnv) -> Action:
     while True:
         try:
             action = _typed_action(input("action> "), session.env.actions())
+            if not moves or mask is None or moves.allows(mask, action):
+                return action
+            print(printable(f"{action!r} is not legal now."))
         except GymwireError as error:
             print(printable(str(error)))
-            continue
-        if not moves or mask is None or moves.allows(mask, action):
-            return action
-        print(printable(f"{action!r} is not legal now."))
 
 
 def _typed_action(line: str, actions: dict[str, type[Action]]) -> Action:

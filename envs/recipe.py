@@ -14,7 +14,7 @@ from .adapters.adapter import ConnectedEnv
 from .adapters.old_gym import gym_importable, modernise
 from .adapters.threaded import Threaded
 from .connections.lines import ProcessConnection
-from .env import Env, explain
+from .env import Env, explain, has_legal_actions
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
 
@@ -56,6 +56,11 @@ class EnvRecipe(BaseModel):
     def typed_class(self) -> type[Env] | None:
         source = self.source()
         return source if isinstance(source, type) and issubclass(source, Env) else None
+
+    def name_if_masked(self) -> str | None:
+        """The name of the typed Env, if it defines `legal_actions`."""
+        typed = self.typed_class()
+        return typed.__name__ if typed and has_legal_actions(typed) else None
 
     def is_threaded(self) -> bool:
         """A plain env that talks to a launched simulator blocks on it, whatever `blocking` says."""
@@ -141,7 +146,7 @@ class EnvRecipe(BaseModel):
         assert typed
         env = typed.__new__(typed)
         vars(env)["connection_class"] = lambda _: None
-        env.__init__({}, **fill(self.kwargs, 0, 0))
+        env.__init__(self.connection_info(0, 0), **fill(self.kwargs, 0, 0))
         return env
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:

@@ -190,6 +190,8 @@ class Branching(BaseFeaturesExtractor):
 class Quirky(BaseFeaturesExtractor):
     """One linear layer, used in a way that `quirk` names. Its code names nothing but torch."""
 
+    turns = 0
+
     def __init__(self, observation_space, quirk=None):
         super().__init__(observation_space, 3)
         self.quirk, self.calls, self.history, self.layer = quirk, 0, [], torch.nn.Linear(3, 3)
@@ -212,6 +214,11 @@ class Quirky(BaseFeaturesExtractor):
                 self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
             case "assigns a weight":
                 self.layer.weight.data = self.layer.weight.data.renorm(2, 0, 0.5)
+            case "lists a weight":
+                x = x * torch.tensor([1 + 100 * each.detach() for each in self.layer.bias])
+            case "counts from a default":
+                self.turns += 1
+                x = x * min(self.turns / 10, 1)
             case "skips" if x[0, 0] < 0:
                 return x
             case "recomputes":

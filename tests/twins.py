@@ -22,7 +22,7 @@ OFF = {"learning_starts": 1000, "batch_size": 16, "buffer_size": 100}
 SMALL = {"net_arch": [16, 16]}
 
 
-def twins(stock_class, observed, played, settings):
+def twins(stock_class, observed, played, settings, may_be_changed=True):
     """A stock model and a traced one, with the same weights and the same full buffer."""
     torch.set_num_threads(1)
     env = make_vec_env(Dice, 2, env_kwargs={"observed": observed, "played": played})
@@ -44,7 +44,7 @@ def twins(stock_class, observed, played, settings):
     setattr(ours, name, copy.deepcopy(getattr(stock, name)))
     ours.set_parameters(copy.deepcopy(stock.get_parameters()))
     stock.logger.dump()
-    ours.updater = updater_for(ours, may_be_changed=True, traced=True)
+    ours.updater = updater_for(ours, may_be_changed, traced=True)
     return stock, ours
 
 

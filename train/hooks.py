@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class HealthChecks(Hook):
-    """The end of a job that has been told to stop, has nothing to learn from, or has diverged."""
+    """The checks that end a job which has been told to stop, has nothing to learn from, or has diverged."""
 
     def __init__(self, model: Any, faults: FaultLog, signals: StopSignals) -> None:
         self._model, self._faults, self._signals = model, faults, signals
@@ -37,14 +37,12 @@ class HealthChecks(Hook):
     def before_collecting(self) -> None:
         self._signals.check()
 
-    def after_collecting(self) -> None:
+    def after_updating(self) -> None:
         if not self._faults.has_reward and self._model.num_timesteps - self._first_step >= FRAMES_WITHOUT_REWARD:
             raise GymwireError(
                 f'None of the first {FRAMES_WITHOUT_REWARD:,} frames had a "reward", so nothing can be learned. '
                 "Send one in each frame, even if it is 0, or define reward(self, observe, action) on the Env."
             )
-
-    def after_updating(self) -> None:
         for key, value in self._model.logger.name_to_value.items():
             if key.endswith("loss") and key.startswith("train/") and not math.isfinite(value):
                 raise Diverged

@@ -29,7 +29,7 @@ from .learners.fragment_source import FragmentSource
 from .learners.learner import Learner
 from .learners.lock_step_learner import LockStepLearner, why_lock_step
 from .learners.threads import threads_for
-from .loop import Hook, train_loop
+from .loop import Hook, Hooks, train
 from .runs.logs.fault_log import FaultLog
 from .runs.recorder import RunRecorder
 from .scoring import Score, Scorer
@@ -77,7 +77,7 @@ class Job:
             hooks = [HealthChecks(model, self.faults, self.signals), evaluations, checkpoints, *more_hooks(learner)]
             try:
                 with threads_for(model), _gc_frozen():
-                    train_loop(learner, settings.steps, hooks, recorder.stopwatch)
+                    train(learner, settings.steps, Hooks(hooks), recorder.stopwatch)
                     score = evaluations.evaluate(is_last=True)
             except (Exception, Stopped) as error:
                 recorder.rescue(learner.paths(), error)
@@ -97,6 +97,8 @@ class Job:
         if self.algorithm.honours_masks and not has_masks:
             raise GymwireError(NO_MASK)
         if has_masks and not self.algorithm.honours_masks:
+            # Where `env.id` names a function, only the env itself shows that it is typed.
+            self.algorithm.check_legal_actions(self.pool.ask_one(Worker.env_with_legal_actions))
             log.warning(f"{self.algorithm.name} ignores the env's action mask. With algo=maskable_ppo, it holds.")
 
     def _learner(self, model: Any, recent: RecentObservations) -> Learner:

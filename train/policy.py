@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..envs.adapters.masks import MaskLayout
 from ..envs.env import Env, has_legal_actions
 from ..envs.errors import GymwireError, IllegalAction, brief
@@ -46,7 +48,7 @@ def load_policy(
         enter_project(recipe, card["project"], stack)
         if recipe:
             check_messages(card, recipe)
-        return Policy(rebuild(file, card), recipe)
+        return Policy(rebuild(file, card), recipe, card.get("has_stateful_mask", False))
 
 
 class Policy:
@@ -55,7 +57,7 @@ class Policy:
     It follows one episode at a time, so give each thread its own.
     """
 
-    def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None) -> None:
+    def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None, has_stateful_mask: bool) -> None:
         self.model, self._fitted = rebuilt.model, rebuilt.fitted
         weights = WeightSource(self.model, 1, rebuilt.recent, self._deploy).weights()
         self._actor.load(weights)
@@ -64,7 +66,8 @@ class Policy:
         self._mask: Any = None
         typed = recipe and recipe.typed_class()
         self._schema = schema_of(typed) if typed else None
-        self._env = recipe.unconnected_env() if recipe and has_legal_actions(typed) else None
+        can_ask = has_legal_actions(typed) and not has_stateful_mask
+        self._env = recipe.unconnected_env() if recipe and can_ask else None
         self._wrapped = WrappedEpisode(recipe, self._schema) if self._schema and recipe and recipe.wrappers else None
         self.reset()
 
@@ -83,7 +86,8 @@ class Policy:
     def act(self, observe: Any, mask: Any = None) -> Any:
         """A typed Action for a typed Observe. For a plain Gymnasium env, an action for an observation.
 
-        A masked policy asks the Env's `legal_actions`. Where there is none, give the env's action mask as `mask`.
+        A masked policy asks the Env's `legal_actions`. If that depends on the episode so far, give its result as
+        `mask`. For an env without it, give the env's action mask.
         """
         if mask is not None and not self._mask_layout:
             raise GymwireError("This policy cannot keep to a mask. Train it with algo=maskable_ppo.")
@@ -91,13 +95,21 @@ class Policy:
         if not schema:
             return self._choose(observe)
         observe = self._own(observe, schema)
-        if self._env and mask is None:
-            self._mask = schema.mask(self._env, observe)
+        if schema.moves:
+            self._mask = mask = self._legal_mask(schema, observe, mask)
         observation = self._encode(observe)
-        action = schema.decode(self._wrapped.act(observation) if self._wrapped else self._choose(observation))
-        if self._wrapped and schema.moves and mask is None and not schema.moves.allows(self._mask, action):
+        action = schema.decode(self._wrapped.act(observation, mask) if self._wrapped else self._choose(observation))
+        if self._wrapped and schema.moves and not schema.moves.allows(self._mask, action):
             raise IllegalAction(f"The wrappers chose {brief(action)}, which is not legal for {brief(observe)}.")
         return action
+
+    def _legal_mask(self, schema: Schema, observe: Observe, legal: Any) -> np.ndarray:
+        if legal is None and not self._env:
+            raise GymwireError(
+                "In training, the Env's legal_actions depended on more than the message, so this policy cannot ask it. "
+                "Give the legal actions yourself, as in act(observe, [...])."
+            )
+        return schema.mask(self._env, observe) if self._env and legal is None else schema.mask_of(legal, observe)
 
     def _choose(self, observation: Any) -> Any:
         actor, layout = self._actor, self._mask_layout
@@ -105,7 +117,9 @@ class Policy:
             raise GymwireError(
                 "This policy needs to know the legal actions. Give the env's mask, as in act(observation, mask)."
             )
-        mask = layout.fit(self._mask, observation) if layout else None
+        # A wrapper may have a mask of its own.
+        given = self._wrapped.outer_mask() if self._wrapped and layout else self._mask
+        mask = layout.fit(given, observation) if layout else None
         actor.show(0, self._fitted.observation(observation), mask, self._starts_episode)
         actor.act((0,))
         self._starts_episode = False

@@ -32,7 +32,14 @@ class WrappedEpisode(gymnasium.Env):
         self._choose = choose
         self._episode: greenlet | None = None
 
-    def act(self, observation: Any) -> Any:
+    def action_masks(self) -> Any:
+        return self._mask
+
+    def outer_mask(self) -> Any:
+        return self._stack.get_wrapper_attr("action_masks")()
+
+    def act(self, observation: Any, mask: Any) -> Any:
+        self._mask = mask
         self._episode = self._episode or greenlet(self._run)
         self._episode.parent = getcurrent()
         return self._episode.switch(observation)

@@ -7,7 +7,10 @@ _PACKAGES = ("torch", "stable_baselines3", "sb3_contrib")
 
 def is_stock(thing: Any) -> bool:
     """Whether a class or a function is one of torch's, SB3's or sb3-contrib's own."""
-    return str(getattr(thing, "__module__", "")).partition(".")[0] in _PACKAGES
+    module = getattr(thing, "__module__", "")
+    # `functools.wraps` gives a user's function the module of the one that it stands in for.
+    written_in = getattr(thing, "__globals__", {}).get("__name__", module)
+    return all(str(name).partition(".")[0] in _PACKAGES for name in (module, written_in))
 
 
 def extends_contrib(cls: type, name: str) -> bool:

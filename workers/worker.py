@@ -45,6 +45,8 @@ class WorkerStatus(NamedTuple):
     has_reward: bool = False
     # Where replacements of lost workers have been placed.
     moved: Mapping[int, str] = {}
+    # Whether an Env's `legal_actions` has been seen to depend on its episode so far.
+    has_stateful_mask: bool = False
 
 
 class Worker:
@@ -125,12 +127,12 @@ class Worker:
         from .acting.video import VideoRecorder
 
         actor.load(weights)
-        camera = VideoRecorder()
+        video = VideoRecorder()
         replica.close()
         replica.spec = replica.spec._replace(render_mode="rgb_array")
-        player = Player(replica, actor, 0, max_steps, not self._scheduler.overlapped, camera.watch)
+        player = Player(replica, actor, 0, max_steps, not self._scheduler.overlapped, video.watch)
         self._scheduler.run({0: player.play([seed], [])}, actor.act)
-        return camera.film()
+        return video.film()
 
     def move(self, watched_index: int, watched: Move | None, others: Move | None) -> MoveResult | None:
         """This worker's part in a turn of the test for a shared world."""
@@ -179,6 +181,11 @@ class Worker:
         # Only asking for a mask can have failed.
         return True
 
+    def env_with_legal_actions(self) -> str | None:
+        """The name of the typed Env, if it defines them."""
+        typed = self.replicas[0].ready().typed
+        return type(typed.env).__name__ if typed and typed.schema.moves else None
+
     def has_wrappers(self) -> bool:
         return self.replicas[0].ready().meter is not None
 
@@ -215,7 +222,9 @@ class Worker:
         self._has_reward = self._has_reward or any(
             getattr(replica.env.unwrapped, "has_reward", True) for replica in self.replicas if hasattr(replica, "env")
         )
-        return WorkerStatus(faults, output, self._scheduler.beats, self._has_reward)
+        stack = self.replicas[0].stack if self.replicas else None
+        is_stateful = bool(stack and stack.typed and stack.typed.has_stateful_mask)
+        return WorkerStatus(faults, output, self._scheduler.beats, self._has_reward, has_stateful_mask=is_stateful)
 
     def close(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import math
 import os
@@ -28,6 +29,7 @@ from ..spaces.schema import schema_of
 
 CONNECT_TIMEOUT_S = 10
 MAX_REMEMBERED_FRAMES = 256
+MAX_COMPARED_MASKS = 5000
 # Dozens of programs that start at once starve each other past their deadlines, so they take turns.
 _STARTING_PROGRAMS = asyncio.Semaphore(max(os.cpu_count() or 1, 4))
 
@@ -52,6 +54,8 @@ class ConnectedEnv(gymnasium.Env):
         self._truncated = _hook(env, "truncated")
         self.has_reward = self._reward is not None
         self._mask: np.ndarray | None = None
+        # Whether `legal_actions` has been seen to depend on more than the message and the constructor's arguments.
+        self.has_stateful_mask, self._comparisons_left = False, 0
         if _hook(env, "legal_actions"):
             self.action_masks = self._legal_mask
         # Whether a connection of the user's may be read early, to find a frame that nobody asked for.
@@ -81,7 +85,10 @@ class ConnectedEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("There is no episode to step in. Call reset() first.")
         message = action if isinstance(action, Action) else self.schema.decode(action)
         if self.schema.moves and not self.schema.moves.allows(self._legal_mask(), message):
-            raise IllegalAction(f"{brief(message)} is not among the legal_actions for {brief(self.observe)}.")
+            raise IllegalAction(
+                f"{brief(message)} is not among the legal_actions for {brief(self.observe)}. "
+                "A wrapper that repeats or changes actions must keep to them too."
+            )
         frame = wait(self._guarded(self.env.step, message))
         observation, info = self._read(frame)
         if (keys := (frame["observe_type"], *frame)) not in self._checked_keys:
@@ -115,6 +122,10 @@ class ConnectedEnv(gymnasium.Env):
             self._unasked = error
             raise
 
+    def compare_legal_actions_with(self, build: Callable[[], Env]) -> None:
+        """Find out whether an Env that has seen no episode, as a loaded policy's has not, allows the same actions."""
+        self._unconnected_env, self._comparisons_left = functools.cache(build), MAX_COMPARED_MASKS
+
     def take_connection(self, other: Self) -> None:
         """Go on with another's open connection, and with all that its Env's `connect` has set. Call `reset` next."""
         if other._connected:
@@ -128,7 +139,16 @@ class ConnectedEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("There is no episode to act in. Call reset() first.")
         if self._mask is None:
             self._mask = self.schema.mask(self.env, self.observe)
+            if self._comparisons_left:
+                self._compare_mask(self._mask, self.observe)
         return self._mask.copy()
+
+    def _compare_mask(self, mask: np.ndarray, observe: Observe) -> None:
+        self._comparisons_left -= 1
+        with contextlib.suppress(Exception):
+            if np.array_equal(mask, self.schema.mask(self._unconnected_env(), observe)):
+                return
+        self.has_stateful_mask, self._comparisons_left = True, 0
 
     def _read(self, frame: Frame) -> tuple[Any, dict[str, Any]]:
         self.observe, self._mask = self.env.parse(frame), None
@@ -219,6 +239,11 @@ def _check_methods(env: Env) -> None:
             f"{type(env).__name__}.done would never be called. Name it terminated (the episode is over) "
             "or truncated (it ran out of time)."
         )
+    if legal_actions := _hook(env, "legal_actions"):
+        try:
+            inspect.signature(legal_actions).bind(None)
+        except TypeError:
+            raise GymwireError(f"Declare {type(env).__name__}.legal_actions as legal_actions(self, observe).") from None
     for owner, names in ((env, ("connect", "reset", "step")), (env.connection, ("connect", "read", "send"))):
         _hook(owner, "close")
         for name in names:

@@ -21,6 +21,10 @@ class MaskLayout:
             raise GymwireError(f"Only choices can be masked, and the actions are {space}.")
         sizes = np.concatenate([whole_range(leaf)[1].ravel() for _, leaf in self._leaves])
         self._given_width = int(sizes.sum())
+        # From a choice's value to its place in the env's own mask.
+        self._offsets = (
+            sizes.cumsum() - sizes - np.concatenate([whole_range(leaf)[0].ravel() for _, leaf in self._leaves])
+        )
         # Where `fit` packs the space, a choice of one is no choice.
         is_kept = (sizes > 1) | is_playable(space)
         self._kept = slice(None) if is_kept.all() else is_kept.repeat(sizes)
@@ -28,11 +32,7 @@ class MaskLayout:
 
     def fit(self, given: Any, observation: Any) -> np.ndarray:
         """`given` is flat, or nested as the space is. The observation only names the state in an error."""
-        try:
-            parts = [part_at(given, path) for path, _ in self._leaves] if isinstance(given, dict) else given
-            mask = _flat(parts)
-        except (KeyError, IndexError, TypeError, ValueError):
-            mask = np.empty(0)
+        mask = self._flatten(given)
         if mask.shape != (self._given_width,) or (mask.dtype != bool and not ((mask == 0) | (mask == 1)).all()):
             raise GymwireError(
                 f"The action mask {brief(given)} does not fit {self._space}. It needs {self._given_width:,} flags, "
@@ -46,9 +46,21 @@ class MaskLayout:
             )
         return mask
 
+    def allows(self, given: Any, action: Any) -> bool:
+        """Both are the env's own. A mask of another form, which a wrapper may convert, rules nothing out."""
+        mask = self._flatten(given)
+        picks = np.concatenate([np.ravel(part_at(action, path)) for path, _ in self._leaves]).astype(int)
+        return mask.shape != (self._given_width,) or bool(mask[picks + self._offsets].all())
+
     def sample(self, mask: np.ndarray, rng: np.random.Generator) -> list[int]:
         """A legal value of each choice."""
         return [int(rng.choice(np.flatnonzero(part))) for part in np.split(mask, self._starts[1:])]
+
+    def _flatten(self, given: Any) -> np.ndarray:
+        try:
+            return _flat([part_at(given, path) for path, _ in self._leaves] if isinstance(given, dict) else given)
+        except (KeyError, IndexError, TypeError, ValueError):
+            return np.empty(0)
 
 
 def _flat(mask: Any) -> np.ndarray:

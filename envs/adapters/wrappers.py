@@ -61,28 +61,28 @@ class _WrapperTest:
         self._usual, self._unusual, self._action = inner.sample(), _extreme(inner), outer.sample()
 
     def shows_learning(self) -> bool:
-        env, _ = self._on_tape(self._usual)
+        env, _ = self._copy_showing(self._usual)
         if not isinstance(env, gymnasium.ObservationWrapper) and data_equivalence(env.reset(seed=0)[0], self._usual):
             return False
         first, again, other = map(self._view_after, (self._usual, self._usual, self._unusual))
         # Noise makes the first two differ as well.
         return bool(np.abs(other - again).sum() > 10 * np.abs(again - first).sum())
 
-    def _on_tape(self, shown: Any) -> tuple[gymnasium.Env, _RepeatingEnv]:
-        tape = _RepeatingEnv(self._wrapper.env, shown)
+    def _copy_showing(self, shown: Any) -> tuple[gymnasium.Env, _RepeatingEnv]:
+        repeater = _RepeatingEnv(self._wrapper.env, shown)
         # deepcopy takes what its memo holds for an object as that object's copy.
-        return copy.deepcopy(self._wrapper, {id(layer): tape for layer in layers(self._wrapper.env)}), tape
+        return copy.deepcopy(self._wrapper, {id(layer): repeater for layer in layers(self._wrapper.env)}), repeater
 
     def _view_after(self, history: Any) -> np.ndarray:
-        env, tape = self._on_tape(history)
+        env, repeater = self._copy_showing(history)
         env.reset(seed=0)
         steps, deadline = 0, time.monotonic() + HISTORY_S
         while steps < (self._steps or HISTORY_STEPS) and (self._steps or not steps or time.monotonic() < deadline):
             env.step(self._action)
             steps += 1
-        self._steps, tape.ends = steps, True
+        self._steps, repeater.ends = steps, True
         env.step(self._action)
-        tape.shown, tape.ends = self._usual, False
+        repeater.shown, repeater.ends = self._usual, False
         env.reset(seed=0)
         view = [env.step(self._action)[0] for _ in range(VIEW_STEPS)][VIEW_STEPS // 2 :]
         return np.array([_numbers(observation) for observation in view])

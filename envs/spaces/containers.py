@@ -65,7 +65,7 @@ class Items(Group):
         return self.kind([part.decode(decisions) for part in self.parts][:length])
 
     def identify(self, value: Any) -> Hashable:
-        return tuple(part.identify(item) for part, item in zip(self.parts, value, strict=False))
+        return len(value), *(part.identify(item) for part, item in zip(self.parts, value, strict=False))
 
 
 class OneOf(Group):

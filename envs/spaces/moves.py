@@ -40,10 +40,18 @@ class Options:
     def __len__(self) -> int:
         return len(self.decisions)
 
-    def place_of(self, codec: Codec, value: Any) -> int:
+    def find(self, codec: Codec, value: Any) -> int | None:
         with contextlib.suppress(KeyError, TypeError, AttributeError):
-            return self.places[codec, codec.identify(value)]
-        raise GymwireError(f"legal_actions gives {brief(value)}, which {codec.path} cannot be.")
+            place = self.places[codec, codec.identify(value)]
+            # True equals 1, but a list of flags is a mask, and not the values 0 and 1.
+            if not isinstance(value, bool | np.bool_) or isinstance(codec.decode(iter(self.decisions[place][1])), bool):
+                return place
+        return None
+
+    def place_of(self, codec: Codec, value: Any) -> int:
+        if (place := self.find(codec, value)) is None:
+            raise _impossible(codec, value)
+        return place
 
 
 class MoveList:
@@ -67,9 +75,13 @@ class MoveList:
             return mask
         for name, values in legal.items():
             values = _listed(values)
-            for model in _having(name, self._models.values()):
-                field, options, column = self._column(model, name)
-                mask &= np.isin(column, [-1, *(options.place_of(field, value) for value in values)])
+            columns = [self._column(model, name) for model in _having(name, self._models.values())]
+            places = [[options.find(field, value) for value in values] for field, options, _ in columns]
+            for value, *found in zip(values, *places, strict=True):
+                if all(place is None for place in found):
+                    raise _impossible(columns[0][0], value)
+            for (_, _, column), found in zip(columns, places, strict=True):
+                mask &= np.isin(column, [-1, *(place for place in found if place is not None)])
         return mask
 
     def is_empty(self, mask: np.ndarray) -> bool:
@@ -175,6 +187,10 @@ def moves_of(models: Mapping[str, Model]) -> MoveList | FieldChoices:
 
 def _combinations(codec: Codec) -> int:
     return math.prod(map(size_of, codec.slots))
+
+
+def _impossible(codec: Codec, value: Any) -> GymwireError:
+    return GymwireError(f"legal_actions gives {brief(value)}, which {codec.path} cannot be.")
 
 
 def _first_few(values: Iterable[Any], count: int) -> str:

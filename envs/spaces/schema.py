@@ -94,11 +94,16 @@ class Schema:
 
     def mask(self, env: Env, observe: Observe) -> np.ndarray:
         """Which members of the action space are legal in answer to a message, in sb3-contrib's layout."""
+        return self.mask_of(env.legal_actions(observe), observe, type(env).__name__ + ".")  # pyright: ignore
+
+    def mask_of(self, legal: Any, observe: Observe, owner: str = "") -> np.ndarray:
+        """The same, from what `legal_actions` has returned."""
         assert self.moves
-        mask = self.moves.mask(env.legal_actions(observe))  # pyright: ignore[reportAttributeAccessIssue]
-        if self.moves.is_empty(mask):
+        mask = self.moves.mask(legal)
+        # No field at all is what a search that found nothing gives.
+        if self.moves.is_empty(mask) or (isinstance(legal, Mapping) and not legal):
             raise ProtocolError(
-                f"{type(env).__name__}.legal_actions leaves no action for {brief(observe)}. "
+                f"{owner}legal_actions leaves no action for {brief(observe)}. "
                 "End the episode there, or allow an action that passes."
             )
         return mask

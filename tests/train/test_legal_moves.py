@@ -12,7 +12,7 @@ from gymnasium import spaces
 from support import evaluated, resumed, train
 from toys import Dice, Gated, Spy, spy
 
-from gymwire.envs import GymwireError
+from gymwire.envs import GymwireError, IllegalAction
 from gymwire.envs.examples.tictactoe import Board, Mark, TicTacToe, world
 from gymwire.train import load_policy
 from gymwire.train.cli import run
@@ -130,12 +130,18 @@ def test_taxi_never_gets_an_action_that_its_info_rules_out(capsys):
 
 
 class Flawed(Dice):
+    stepped_without_a_mask = False
+
     def __init__(self, mask):
         super().__init__()
         self.mask = mask
 
     def action_masks(self):
         return self.mask if self.age == 2 else [1, 1, 1]
+
+    def step(self, action):
+        Flawed.stepped_without_a_mask |= self.age == 2
+        return super().step(action)
 
 
 @pytest.mark.parametrize(
@@ -148,9 +154,11 @@ class Flawed(Dice):
     ],
 )
 def test_a_mask_that_is_missing_or_wrong_is_named_by_train_and_check(env, complaint, capsys):
+    Flawed.stepped_without_a_mask = False
     with pytest.raises(GymwireError, match=complaint):
         train(*env, *MASKED)
     assert run("check", [*env, *MASKED]) == 1 and complaint in capsys.readouterr().out
+    assert not Flawed.stepped_without_a_mask
     assert run("check", env) == 0
 
 
@@ -164,3 +172,49 @@ def test_play_lists_the_legal_actions_and_sends_no_other(monkeypatch, capsys):
     assert run("play", ["env=tictactoe"]) == 0
     output = capsys.readouterr().out
     assert "Legal: Mark(row=" in output and "Mark(row=1, column=1) is not legal now." in output
+
+
+class Otherwise(Dice):
+    def action_masks(self, player):
+        raise AssertionError
+
+
+def test_a_method_that_only_shares_the_name_is_no_mask():
+    assert train(f"env.id={__name__}:Otherwise", *BRIEFLY)["steps"] == 256
+
+
+@pytest.mark.parametrize("by", ["method", "info"])
+def test_a_wrapper_that_repeats_an_action_is_stopped_before_an_illegal_one_is_sent(by):
+    skipping = "env.wrappers=[{_target_:gymnasium.wrappers.MaxAndSkipObservation,skip:2}]"
+    with pytest.raises(IllegalAction, match="A wrapper that repeats or changes actions"):
+        train("env.id=toys:Gated", f"env.kwargs.by={by}", skipping, *MASKED)
+
+
+class Remembering(TicTacToe):
+    async def exchange(self, request):
+        frame = await super().exchange(request)
+        self.latest = Board.model_validate(frame)
+        return frame
+
+    def legal_actions(self, observe):
+        return super().legal_actions(getattr(self, "latest", Board(cells=[""] * 9)))
+
+
+def test_a_loaded_policy_does_not_ask_an_env_whose_answer_depends_on_the_episode():
+    train("env=tictactoe", f"env.id={__name__}:Remembering", *BRIEFLY)
+    policy, board = load_policy("run"), Board(cells=["o"] * 8 + [""])
+    with pytest.raises(GymwireError, match="depended on more than the message"):
+        policy.act(board)
+    assert policy.act(board, [Mark(row=2, column=2)]) == Mark(row=2, column=2)
+
+
+class LastOnly(gymnasium.Wrapper):
+    def action_masks(self):
+        return np.arange(9) == np.flatnonzero(self.env.get_wrapper_attr("action_masks")())[-1]
+
+
+def test_a_wrappers_narrower_mask_holds_in_a_loaded_policy():
+    train("env=tictactoe", f"env.wrappers=[{__name__}.LastOnly]", *BRIEFLY)
+    for last in (1, 5, 8):
+        cells = ["" if at <= last else "o" for at in range(9)]
+        assert load_policy("run").act(Board(cells=cells)) == Mark(row=last // 3, column=last % 3)

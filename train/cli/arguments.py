@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -10,7 +11,6 @@ from typing import NoReturn
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
-from ...envs.env import has_legal_actions
 from ...envs.errors import GymwireError
 from ...envs.redaction import redact
 from ..config.compose import compose
@@ -38,17 +38,16 @@ class Arguments:
         composed, other_keys = compose(overrides, self.config_name), ("resume", "experiment")
         config = JobConfig(composed, lenient, other_keys)
         is_named = any(each.key_or_group in ("algo", "algo._target_") for each in overrides)
-        if is_named or config.settings.algo["_target_"] != DEFAULT_ALGORITHM or not _has_legal_actions(config):
+        if is_named or config.settings.algo["_target_"] != DEFAULT_ALGORITHM or not self._is_masked(config):
             return config
         OmegaConf.update(composed, "algo._target_", MASKED_ALGORITHM)
         return JobConfig(composed, lenient, other_keys)
 
-
-def _has_legal_actions(config: JobConfig) -> bool:
-    # An env that fails to load is reported by the checks that follow.
-    with contextlib.suppress(Exception):
-        return has_legal_actions(config.settings.env.typed_class())
-    return False
+    def _is_masked(self, config: JobConfig) -> bool:
+        # An env that fails to load is reported by the checks that follow. What its module prints is no config.
+        with contextlib.suppress(Exception), contextlib.redirect_stdout(sys.stderr if self.show_config else sys.stdout):
+            return bool(config.settings.env.name_if_masked())
+        return False
 
 
 class _Parser(argparse.ArgumentParser):

@@ -18,7 +18,7 @@ from ...workers.pool import Pool
 from ...workers.tracebacks import describe_bug
 from ...workers.worker import Worker
 from ...workers.worlds.isolation import WorldVerdict
-from ...workers.worlds.replica import NO_MASK, Replica
+from ...workers.worlds.replica import Replica
 from ...workers.worlds.spec import ReplicaSpec
 from ..cluster.worlds import SHARED_PROCESS, SHARED_WORLD
 from ..config.preflight import build_callbacks, check_device, check_workers, check_wrappers, users_code
@@ -47,9 +47,7 @@ class Checker:
         self._replies: list[float] = []
         self._rewarded, self._slowest_reset_s = False, 0.0
         self._spaces: Any = None
-        # Whether the env has given a mask of legal actions, once it is known, and why one could not be used.
-        self._has_mask: bool | None = None
-        self._mask_problem: GymwireError | None = None
+        self._has_mask = False
         self._seeds = itertools.count(settings.seed)
 
     def note(self, problem: str) -> None:
@@ -83,15 +81,19 @@ class Checker:
 
         algorithm = Algorithm(self.settings.algo)
         if self._spaces:
-            algorithm.check_legal_actions(self.settings.env.typed_class())
+            algorithm.check_legal_actions(self.settings.env.name_if_masked())
             algorithm.check_fit(SpacesOnlyEnv(*self._spaces))
             say(f"{algorithm.name} fits these spaces.")
-        if algorithm.honours_masks and self._has_mask is False:
-            raise GymwireError(NO_MASK)
         if self._has_mask and not algorithm.honours_masks:
             say(f"{algorithm.name} ignores the env's action mask. With algo=maskable_ppo, it holds.")
-        elif self._mask_problem:
-            raise self._mask_problem
+
+    def _is_masked(self) -> bool:
+        from ..config.algorithm import Algorithm
+
+        # `_check_algorithm` reports an algorithm that does not load.
+        with contextlib.suppress(Exception):
+            return Algorithm(self.settings.algo).honours_masks
+        return False
 
     def _check_env(self) -> None:
         with users_code("env.id"):
@@ -105,7 +107,12 @@ class Checker:
         with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
             recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
             spaces = worker.start(
-                ReplicaSpec(recipe, (self.settings.seed,), None if undeclared else self.settings.layout())
+                ReplicaSpec(
+                    recipe,
+                    (self.settings.seed,),
+                    None if undeclared else self.settings.layout(),
+                    is_masked=self._is_masked(),
+                )
             )
             say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
             self._spaces = None if undeclared else spaces
@@ -128,7 +135,9 @@ class Checker:
         spec = ReplicaSpec(
             env.model_copy(update={"timeout_s": timeout_s}), (self.settings.seed,), self.settings.layout()
         )
-        with contextlib.closing(Pool(spec, 2, Placement(count=0), PoolListener())) as pool:
+        with contextlib.closing(
+            Pool(spec._replace(is_masked=self._is_masked()), 2, Placement(count=0), PoolListener())
+        ) as pool:
             verdict = pool.judge_worlds()
             say(f"A world for each {'connection' if pool.is_connected() else 'env'}: {verdict.value}")
             if verdict is WorldVerdict.SHARED:
@@ -173,7 +182,7 @@ class Checker:
         while replica.length < MAX_STEPS and time.monotonic() - started < MAX_S:
             self._check_observation(replica)
             try:
-                self._check_mask(replica)
+                self._has_mask = self._has_mask or replica.has_mask()
                 action, asked = replica.random_action(next(self._seeds)), time.perf_counter()
                 reward, terminated, truncated, _ = replica.step(action)
             except ConnectionFault:
@@ -188,14 +197,6 @@ class Checker:
         if replica.length >= MAX_STEPS and not self.settings.env.time_limit():
             self.note(ENDLESS)
         return UNFINISHED
-
-    def _check_mask(self, replica: Replica) -> None:
-        self._has_mask = self._has_mask or replica.has_mask()
-        try:
-            if self._has_mask:
-                replica.mask()
-        except GymwireError as problem:
-            self._mask_problem = self._mask_problem or problem
 
     def _check_observation(self, replica: Replica) -> None:
         space = replica.env.observation_space

@@ -70,6 +70,7 @@ def main(words: list[str]) -> int:
             enter_project(settings.env, about["project"], stack)
         check_workers(settings, not settings.ray.address)
 
+        from ...workers.policies.steps import is_masked
         from ..runs.saved import archives
         from ..runs.saved.rebuilding import rebuild
         from ..scoring import Scorer
@@ -81,7 +82,9 @@ def main(words: list[str]) -> int:
         check_env(settings.env.for_evaluation(), not settings.ray.address)
         model, _, recent = rebuild(file, card)
         faults = FaultLog()
-        pool, config = open_pool(config, layout_of(card), faults, StopSignals(), stack, evaluates=True)
+        pool, config = open_pool(
+            config, layout_of(card), faults, StopSignals(), stack, is_masked(model.policy), evaluates=True
+        )
         check_spaces(card, pool)
         check_wrappers(pool.learning_wrapper(), is_stored=True)
         unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)

@@ -120,7 +120,9 @@ def _train(
             say("Starting the workers")
         layout = layout_of(card) if card else config.settings.layout()
         # A resumed run must not play the first one's episodes again.
-        pool, config = open_pool(config, layout, faults, signals, stack, entropy=(card["steps"] if card else 0,))
+        pool, config = open_pool(
+            config, layout, faults, signals, stack, algorithm.honours_masks, (card["steps"] if card else 0,)
+        )
         if config is not asked:
             algorithm, callbacks = preflight(config.settings), build_callbacks(config.settings)
         check_wrappers(pool.learning_wrapper(), is_stored=bool(card))

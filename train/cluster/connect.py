@@ -40,6 +40,7 @@ def open_pool(
     faults: FaultLog,
     signals: StopSignals,
     stack: contextlib.ExitStack,
+    is_masked: bool,
     entropy: tuple[int, ...] = (),
     evaluates: bool = False,
 ) -> tuple[Pool, JobConfig]:
@@ -52,7 +53,7 @@ def open_pool(
     stack.enter_context(signals.deferred())
 
     def start(settings: Settings) -> Pool:
-        spec = ReplicaSpec(settings.env, (settings.seed, *entropy), layout)
+        spec = ReplicaSpec(settings.env, (settings.seed, *entropy), layout, is_masked=is_masked)
         spec = spec.for_evaluation() if evaluates else spec
         pool = Pool(spec, settings.env.replicas, settings.workers, PoolListener(faults.listen, signals.check))
         return stack.enter_context(contextlib.closing(pool))

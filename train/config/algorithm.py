@@ -19,7 +19,6 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from ...envs.env import Env, has_legal_actions
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.imports import NotFound, instantiate, locate
 from ...envs.spaces.arrays import MIN_IMAGE_SIDE, is_image
@@ -90,17 +89,16 @@ class Algorithm:
                 arguments.setdefault("gradient_steps", default.default * env.num_envs)
         return arguments
 
-    def check_legal_actions(self, typed: type[Env] | None) -> None:
-        if typed and has_legal_actions(typed) and not self.honours_masks:
-            raise GymwireError(
-                f"{self.name} cannot keep to {typed.__name__}.legal_actions. Use algo=maskable_ppo, the default for it."
-            )
+    def check_legal_actions(self, env_name: str | None) -> None:
+        """`env_name` is that of an Env which defines them, if there is one."""
+        if env_name and not self.honours_masks:
+            raise GymwireError(f"{self.name} cannot keep to {env_name}.legal_actions. Use algo=maskable_ppo.")
 
-    def check_fit(self, shell: SpacesOnlyEnv) -> None:
-        if not _accepts(self.cls, shell):
-            others = ", ".join(f"algo={cls.__name__.lower()}" for cls in _CORE if _accepts(cls, shell))
-            raise GymwireError(f"{self.name} cannot output actions in {shell.action_space}. These can: {others}.")
-        env = shell.vectorised()
+    def check_fit(self, stand_in: SpacesOnlyEnv) -> None:
+        if not _accepts(self.cls, stand_in):
+            others = ", ".join(f"algo={cls.__name__.lower()}" for cls in _CORE if _accepts(cls, stand_in))
+            raise GymwireError(f"{self.name} cannot output actions in {stand_in.action_space}. These can: {others}.")
+        env = stand_in.vectorised()
         with warnings.catch_warnings(action="ignore"):
             self.construct(env=env, **WITHOUT_SETUP, **self.arguments(env))
 
@@ -137,9 +135,9 @@ def _fits_cnn(observed: spaces.Space) -> bool:
     return is_image_space(observed) and is_image(observed.shape or (), observed.dtype)
 
 
-def _accepts(cls: Any, shell: SpacesOnlyEnv) -> bool:
+def _accepts(cls: Any, stand_in: SpacesOnlyEnv) -> bool:
     try:
-        cls(object, shell.vectorised(), **WITHOUT_SETUP)
+        cls(object, stand_in.vectorised(), **WITHOUT_SETUP)
     except AssertionError as error:
         return "action spaces" not in str(error)
     except TypeError:

@@ -86,7 +86,9 @@ class JobConfig:
         return OmegaConf.to_yaml(self._stored_values())
 
     def for_storing(self) -> StoredConfig:
-        return StoredConfig(self.stored(), *map(self.standalone, ("algo", "env.wrappers", "env.kwargs")))
+        return StoredConfig(
+            self.stored(), *map(self.standalone, ("algo", "env.wrappers", "env.kwargs", "env.connection"))
+        )
 
     def standalone(self, section: str) -> Any:
         """A section for storing apart from the rest: resolved, except where that would show a secret."""

@@ -33,7 +33,7 @@ def preflight(settings: Settings, here: bool = True) -> "Algorithm":
     from .spaces_only import SpacesOnlyEnv
 
     algorithm = Algorithm(settings.algo)
-    algorithm.check_legal_actions(settings.env.typed_class())
+    algorithm.check_legal_actions(settings.env.name_if_masked())
     if found:
         algorithm.check_fit(SpacesOnlyEnv(*found))
     if here:

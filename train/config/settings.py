@@ -102,6 +102,7 @@ class StoredConfig(NamedTuple):
     algo: dict[str, Any]
     wrappers: list[Any]
     kwargs: dict[str, Any]
+    connection: Any
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -18,7 +18,7 @@ LogEpisode = Callable[[int, Episode], None]
 
 
 class Announcer:
-    """The keeper of a model's step count and episode statistics, and the caller of its callbacks' `on_step`."""
+    """The counter of a model's steps and episodes, which also calls its callbacks' `on_step`."""
 
     def __init__(self, model: BaseAlgorithm, unit: ScoreUnit, log_episode: LogEpisode) -> None:
         self._model, self._internals = model, AlgorithmInternals(model)

@@ -11,6 +11,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from ...workers.batches import Batch, by_key, count_rows, each, take
 from ...workers.internals.sb3_internals import AlgorithmInternals
+from ...workers.libraries import is_stock
 from ...workers.policies.steps import lstm_state
 from .rollout import Rollout
 from .tracing import Tracer
@@ -51,7 +52,12 @@ def evaluate(model: Any, observations: Any, actions: torch.Tensor, **mask: Any) 
 
 def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) -> Assessment:
     """For a policy without a state, whose steps are independent. One pass covers all that is to be bootstrapped too."""
+    policy: Any = model.policy
     seen, steps = rollout.seen, len(rollout.seen.rewards)
+    # SB3 takes its values from `forward` and `predict_values`, which a user's policy may answer in its own way.
+    is_one_pass = all(
+        is_stock(getattr(type(policy), name)) for name in ("forward", "predict_values", "evaluate_actions")
+    )
     following = take(seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations())])
     count = steps + count_rows(following)
     # Chunks of one size for the whole run, so that one recording serves them all.
@@ -71,7 +77,11 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     @torch.no_grad()
     def score(chunk: _Chunk, *_: Any) -> tuple[torch.Tensor, ...]:
         mask = {"action_masks": chunk.masks} if chunk.masks.numel() else {}
-        return evaluate(model, chunk.observations, chunk.actions, **mask)[:2]
+        if is_one_pass:
+            return evaluate(model, chunk.observations, chunk.actions, **mask)[:2]
+        _, values, _ = policy(chunk.observations, deterministic=True, **mask)
+        actions = chunk.actions if model.action_space.shape else chunk.actions[:, 0]
+        return values.flatten(), policy.get_distribution(chunk.observations, **mask).log_prob(actions)
 
     actions = seen.actions.reshape(steps, -1).astype(np.float32)
     whole, results = (each(padded, seen.observations, following), padded(actions), padded(seen.masks)), []
@@ -83,6 +93,9 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
             tensors = each(lambda array: torch.as_tensor(array, device=model.device), chunk)
             results.append(torch.stack(score(_Chunk(*tensors))).cpu().numpy())
     values, log_probs = np.concatenate(results, axis=1)
+    if not is_one_pass:
+        with torch.no_grad():
+            values[steps:count] = policy.predict_values(obs_as_tensor(following, model.device)).flatten().cpu().numpy()
     of_steps, last_values, truncation_values = np.split(values[:count], [steps, steps + rollout.replicas])
     return Assessment(rollout.by_step(of_steps), rollout.by_step(log_probs[:steps]), last_values, truncation_values, [])
 

@@ -50,21 +50,38 @@ class FragmentLearner(Learner):
     def paths(self) -> dict[str, str]:
         return {"acting": self._source.weight_source.path, "updates": self.updater.path()}
 
-    def after_training(self) -> None:
-        self._filler.finish()
+    def start(self, total_steps: int) -> None:
+        """Begin as SB3's `learn` does. `collect` and `update` then take turns, until `finish`."""
+        model = self.model
+        self._callback = AlgorithmInternals(model).begin_learning(total_steps - model.num_timesteps, self.callbacks)
+        given = {"total_timesteps": total_steps, "reset_num_timesteps": False, "progress_bar": False}
+        given |= {"tb_log_name": type(model).__name__, "log_interval": self._filler.LOG_INTERVAL}
+        self._callback.on_training_start({"self": model, "callback": self._callback, **given}, {})
+
+    def collect(self) -> bool:
+        """Fill the buffer with one rollout. Returns False if a callback says stop."""
+        return self._filler.collect(self._callback)
+
+    def update(self) -> None:
+        self._filler.update()
+
+    def finish(self) -> None:
+        self.store_all_steps()
+        self._callback.on_training_end()
+
+    def store_all_steps(self) -> None:
+        self._filler.flush()
 
 
 def updater_for(model: Any, may_be_changed: bool, traced: bool) -> Updater:
     train = type(model).train
-    if (
-        traced
-        and is_recurrent(model.policy)
-        and all(map(is_stock, (train, type(model.policy), type(model.rollout_buffer))))
-    ):
-        return RecurrentUpdater(model)
-    twin = TWINS.get(train)
-    if not (twin and traced):
-        return Updater(model, may_be_changed, twin and "traced=false")
-    updater = twin(model, may_be_changed)
-    updater.start_tracing()
-    return updater
+    if train in TWINS and not traced:
+        return Updater(model, reason="traced=false")
+    if train in TWINS:
+        updater = TWINS[train](model, may_be_changed)
+        updater.start_tracing()
+        return updater
+    if traced and is_recurrent(model.policy):
+        is_all_stock = is_stock(train) and is_stock(type(model.policy)) and is_stock(type(model.rollout_buffer))
+        return RecurrentUpdater(model) if is_all_stock else Updater(model)
+    return Updater(model)

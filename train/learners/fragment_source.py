@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from ...envs.errors import GymwireError
 from ...workers.acting.collector import FragmentRequest
 from ...workers.acting.fragments import Fragment
 from ...workers.batches import Batch, by_key, each, take
@@ -31,9 +32,10 @@ class FragmentSource:
         self, model: BaseAlgorithm, pool: Pool, recent: RecentObservations, stopwatch: Stopwatch, is_observed: bool
     ) -> None:
         self._model, self._pool, self._recent, self._stopwatch = model, pool, recent, stopwatch
+        self._env = model.env
         self.is_observed = self.wants_infos = is_observed
         deploy = functools.partial(pool.deploy, "training")
-        self.weight_source = WeightSource(model, len(pool.shards[0]), recent, deploy, is_observed)
+        self.weight_source = WeightSource(model, len(pool.shards[0]), recent, deploy, is_observed, explores=True)
         self.transpose = ObservationPreprocessor(model).transpose
 
     def fetch(self, steps: int, first_step: int = 0, random_chances: Sequence[float] | None = None) -> Rollout:
@@ -41,6 +43,11 @@ class FragmentSource:
 
         Young statistics move a lot with each step, so no part of a fragment is longer than all before it.
         """
+        if self._model.env is not self._env:
+            raise GymwireError(
+                "The model's env was replaced during training, which the workers cannot follow. Use env.wrappers, or "
+                "wrap it in the algorithm's constructor."
+            )
         rollout, done = None, 0
         while done < steps:
             end = min(steps, done + self._steps_seen())

@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecTransposeImage
 
 from ...envs.errors import ConnectionFault, GymwireError
 from ...envs.imports import names_in
@@ -33,8 +34,14 @@ def why_lock_step(model: Any, recent: RecentObservations) -> str | None:
     if own := [name for name in methods if not is_stock(getattr(cls, name))]:
         return f"{cls.__name__} has its own {own[0]}"
     for learn in (vars(each)["learn"] for each in cls.__mro__ if "learn" in vars(each) and not is_stock(each)):
-        if not {"learn", "collect_rollouts"} & set(names_in(inspect.unwrap(learn).__code__)):
-            return f"{cls.__name__}.learn calls neither SB3's learn nor collect_rollouts"
+        names = set(names_in(inspect.unwrap(learn).__code__))
+        if "collect_rollouts" in names or "learn" not in names:
+            return f"{cls.__name__}.learn has a loop of its own"
+    env = model.env
+    while isinstance(env, VecEnvWrapper):
+        if type(env) is not VecTransposeImage and env is not model.get_vec_normalize_env():
+            return f"{cls.__name__} puts a {type(env).__name__} around its env"
+        env = env.venv
     if getattr(model, "optimize_memory_usage", False):
         return "with optimize_memory_usage, the buffer has no place for the last observation before a fault"
     return own_way_of_acting(model, recent.rows())
@@ -59,9 +66,9 @@ class LockStepLearner(Learner):
     def paths(self) -> dict[str, str]:
         return {"acting": f"lock-step ({self._reason})", "updates": "the algorithm's own"}
 
-    def collect(self) -> None:
+    def run_own_loop(self, total_steps: int, first_callback: BaseCallback) -> None:
         try:
-            super().collect()
+            super().run_own_loop(total_steps, first_callback)
         except ConnectionFault as fault:
             raise GymwireError(f"{fault}. A lock-step run cannot leave out a step, so it stops here.") from None
 

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from ...workers.batches import Batch, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, keep_one_action_noise, replace_methods
 from ...workers.libraries import extends_contrib, is_stock
+from ...workers.policies.probing import has_only_stock_layers
 from .announcer import Announcer
 from .fragment_source import FragmentSource
 from .replay_buffers import ReplayWriter, Transitions
@@ -33,7 +34,10 @@ class _FetchedStep(NamedTuple):
 
 
 class ReplayFiller:
-    """An off-policy algorithm's `collect_rollouts`, whose steps come from the workers."""
+    """The filler of an off-policy algorithm's buffer. It takes the place of the model's `collect_rollouts`."""
+
+    # In episodes, as in SB3.
+    LOG_INTERVAL = 4
 
     def __init__(self, model: OffPolicyAlgorithm, source: FragmentSource, announcer: Announcer) -> None:
         self._model: Any = model
@@ -41,10 +45,25 @@ class ReplayFiller:
         self._writer = ReplayWriter(model.replay_buffer)
         self._fetched: Iterator[_FetchedStep] = iter(())
         self._is_greedy = isinstance(model, DQN) or extends_contrib(type(model), "QRDQN")
+        # The workers act in eval mode anyway, so only code of the user's could tell.
+        self._switches_mode = source.is_observed or not has_only_stock_layers(model.policy)
+        self._follows_schedule = not self._internals.has_own_after_step()
         if not is_stock(type(self._writer.buffer).add) or getattr(model.replay_buffer, "copy_info_dict", False):
             source.wants_infos = True
         replace_methods(model, collect_rollouts=self.collect_rollouts)
         keep_one_action_noise(model)
+
+    def collect(self, callback: BaseCallback) -> bool:
+        model = self._model
+        arguments = model.train_freq, model.replay_buffer, None, model.learning_starts, self.LOG_INTERVAL
+        self._collected, _, goes_on = self.collect_rollouts(model.env, callback, *arguments)
+        return goes_on
+
+    def update(self) -> None:
+        model = self._model
+        gradient_steps = model.gradient_steps if model.gradient_steps >= 0 else self._collected
+        if gradient_steps and model.num_timesteps > model.learning_starts:
+            model.train(batch_size=model.batch_size, gradient_steps=gradient_steps)
 
     def collect_rollouts(
         self,
@@ -57,7 +76,7 @@ class ReplayFiller:
         log_interval: int | None = None,
     ) -> RolloutReturn:
         model, internals = self._model, self._internals
-        if self._source.is_observed:
+        if self._switches_mode:
             model.policy.set_training_mode(False)
         callback.on_rollout_start()
         if replay_buffer is not self._writer.buffer:
@@ -85,6 +104,9 @@ class ReplayFiller:
             cut = [segment.stream for segment in ended if segment.ending == "cut"]
             row = Transitions(before, after, actions, rewards, rollout.dones[step], infos)
             self._writer.add(row, cut, is_last=step == rollout.steps - 1)
+            if self._source.is_observed:
+                internals.last_observations = take(rollout.seen_timeline, step + 1)
+                internals.last_raw_observations = self._source.transpose(take(rollout.raw_timeline, step + 1))
             internals.update_progress()
             internals.after_step()
             for _ in range(len(ended) - len(cut)):
@@ -95,7 +117,7 @@ class ReplayFiller:
         callback.on_rollout_end()
         return RolloutReturn(steps * model.n_envs, episodes, continue_training=True)
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         self._writer.flush()
 
     def _fetch(self, steps: int, first_step: int, learning_starts: int) -> Iterator[_FetchedStep]:
@@ -115,6 +137,6 @@ class ReplayFiller:
         model = self._model
         if not self._is_greedy:
             return 0.0
-        if not steps_ahead:
+        if not (steps_ahead and self._follows_schedule):
             return model.exploration_rate
         return model.exploration_schedule(1 - (model.num_timesteps + steps_ahead) / self._internals.total_steps)

@@ -24,7 +24,10 @@ from .updater import Updater
 
 
 class RolloutFiller:
-    """An on-policy algorithm's `collect_rollouts`, whose steps come from the workers."""
+    """The filler of an on-policy algorithm's buffer. It takes the place of the model's `collect_rollouts`."""
+
+    # In updates, as in SB3.
+    LOG_INTERVAL = 1
 
     def __init__(
         self, model: OnPolicyAlgorithm, source: FragmentSource, announcer: Announcer, updater: Updater
@@ -32,6 +35,15 @@ class RolloutFiller:
         self._model, self._internals = model, AlgorithmInternals(model)
         self._source, self._announcer, self._updater = source, announcer, updater
         replace_methods(model, collect_rollouts=self.collect_rollouts, dump_logs=self._dump_logs)
+
+    def collect(self, callback: BaseCallback) -> bool:
+        model: Any = self._model
+        return self.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
+
+    def update(self) -> None:
+        self._internals.update_progress()
+        self._dump_logs(self.LOG_INTERVAL)
+        self._model.train()
 
     def collect_rollouts(
         self,
@@ -64,7 +76,7 @@ class RolloutFiller:
         callback.on_rollout_end()
         return True
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         """It holds nothing back."""
 
     def _fill_at_once(self, buffer: Any, rollout: Rollout, assessment: Assessment, callback: BaseCallback) -> bool:
@@ -86,15 +98,16 @@ class RolloutFiller:
         if is_masked(self._model.policy):
             buffer.action_masks[:] = rollout.by_step(rollout.raw.masks)
 
+        bootstraps = self._bootstraps(rollout, assessment)
         if self._source.is_observed:
             announce = self._announcing(buffer, rollout, assessment, callback)
             for step in range(rollout.steps):
                 if not announce(step):
                     return False
-                buffer.rewards[step], buffer.pos = rollout.rewards[step], step + 1
+                buffer.rewards[step], buffer.pos = rollout.rewards[step] + bootstraps[step], step + 1
         else:
             self._announcer.count_all(rollout)
-        buffer.rewards[:] = rollout.rewards + self._bootstraps(rollout, assessment)
+            buffer.rewards[:] = rollout.rewards + bootstraps
         buffer.pos, buffer.full = rollout.steps, True
         return True
 
@@ -119,7 +132,7 @@ class RolloutFiller:
         return True
 
     def _extras(self, rollout: Rollout, assessment: Assessment, step: int) -> dict[str, Any]:
-        """What sb3-contrib's buffers take for a step, and its callbacks see."""
+        """What else sb3-contrib's buffers take for a step."""
         if assessment.lstm_states:
             return {"lstm_states": assessment.lstm_states[step]}
         return {"action_masks": rollout.raw.masks[step :: rollout.steps]} if rollout.raw.masks.size else {}
@@ -142,7 +155,9 @@ class RolloutFiller:
         log_probs = torch.from_numpy(np.ascontiguousarray(assessment.log_probs)).unbind()
 
         def announce(step: int) -> bool:
-            extras = self._extras(rollout, assessment, step + bool(assessment.lstm_states))
+            # The buffer takes the state before a step, and callbacks see the one after it.
+            states = assessment.lstm_states
+            extras = {"lstm_states": states[step + 1]} if states else self._extras(rollout, assessment, step)
             return self._announcer.announce(
                 rollout,
                 step,

@@ -35,7 +35,6 @@ class A2CUpdater(TracedUpdater):
 
     def train_traced(self) -> None:
         model = self.model
-        model.policy.set_training_mode(True)
         self.internals.update_learning_rate(model.policy.optimizer)
         with sampled_as_arrays(model.rollout_buffer):
             (batch,) = model.rollout_buffer.get()
@@ -59,7 +58,6 @@ class PPOUpdater(TracedUpdater):
 
     def train_traced(self) -> None:
         model = self.model
-        model.policy.set_training_mode(True)
         self.internals.update_learning_rate(model.policy.optimizer)
         clip = model.clip_range(self.internals.progress_remaining)
         clip_values = model.clip_range_vf and model.clip_range_vf(self.internals.progress_remaining)

@@ -16,8 +16,6 @@ class _QUpdater(TracedUpdater):
 
     def train_traced(self, gradient_steps: int, batch_size: int = 100) -> None:
         model = self.model
-        if not model.policy.training:
-            model.policy.set_training_mode(True)
         self.internals.update_learning_rate(self.optimizers())
         buffer = model.replay_buffer
         with sampled_as_arrays(buffer):

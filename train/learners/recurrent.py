@@ -20,6 +20,9 @@ class RecurrentUpdater(Updater):
     sequences are padded to the longest, which the LSTMs are mostly spared by taking those of a like length together.
     """
 
+    def path(self) -> str:
+        return "the algorithm's own, on whole sequences"
+
     def train(self) -> None:
         buffer, policy = self.model.rollout_buffer, self.model.policy
         minibatches, lstms = buffer.get, [*filter(None, (policy.lstm_actor, policy.lstm_critic))]
@@ -44,7 +47,10 @@ class RecurrentUpdater(Updater):
 def _with_starts_applied(batch: Any, sequences: int) -> Any:
     goes_on, states = 1 - batch.episode_starts.reshape(sequences, -1)[:, :1], batch.lstm_states
     zeroed = states._make(tuple(part * goes_on for part in state) for state in states)
-    return batch._replace(lstm_states=zeroed, episode_starts=torch.zeros_like(batch.episode_starts))
+    # sb3-contrib would fail on the integers of a MultiBinary action.
+    return batch._replace(
+        actions=batch.actions.float(), lstm_states=zeroed, episode_starts=torch.zeros_like(batch.episode_starts)
+    )
 
 
 def _run_in_groups(lstm: torch.nn.LSTM, lengths: torch.Tensor, inputs: torch.Tensor, state: Any) -> tuple[Any, Any]:

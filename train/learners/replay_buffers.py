@@ -36,18 +36,19 @@ class ReplayWriter:
     def begin_fragment(self, starts: np.ndarray) -> None:
         """`starts` says which replicas begin a new episode with it."""
         if not self._held:
-            return mark_cut(self.buffer, starts)
+            mark_cut(self.buffer, starts)
+            return
         row, cut = self._held
         for replica in np.flatnonzero(starts & ~row.dones).tolist():
             row.dones[replica] = row.infos[replica]["TimeLimit.truncated"] = True
             cut.append(replica)
-        return self.flush()
+        self.flush()
 
     def add(self, row: Transitions, cut: list[int], is_last: bool) -> None:
         """`cut` has the replicas whose episode a fault has ended with this step."""
         self._held = row, cut
-        # An update may follow, and cannot sample an empty buffer.
-        if not (is_last and self._holds_back and self.buffer.size()):
+        # An episode that has ended cannot be cut. And an update may follow, which cannot sample an empty buffer.
+        if not (is_last and self._holds_back and not row.dones.all() and self.buffer.size()):
             self.flush()
 
     def flush(self) -> None:

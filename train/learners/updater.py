@@ -8,6 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ...workers.internals.sb3_internals import AlgorithmInternals, replace_methods
 from ...workers.libraries import is_stock
+from ...workers.policies.probing import has_only_stock_layers
 from .optimizers import flat_class
 from .tracing import Tracer
 
@@ -16,11 +17,11 @@ MAX_RECORDINGS = 10
 
 
 class Updater:
-    """The algorithm's own `train`. `may_be_changed` says that code of the user's runs between two updates."""
+    """The algorithm's own `train`."""
 
-    def __init__(self, model: BaseAlgorithm, may_be_changed: bool = True, reason: str | None = None) -> None:
+    def __init__(self, model: BaseAlgorithm, reason: str | None = None) -> None:
         self.model: Any = model
-        self.internals, self._may_be_changed = AlgorithmInternals(model), may_be_changed
+        self.internals = AlgorithmInternals(model)
         # Why the algorithm's own `train` is used, where a twin might have been.
         self._reason = reason
         replace_methods(model, train=self._train_if_possible)
@@ -43,11 +44,18 @@ class Updater:
 
 
 class TracedUpdater(Updater):
-    """A twin of a stock `train`, which follows it step by step and is tested against it."""
+    """A twin of a stock `train`, which follows it step by step and is tested against it.
 
-    # None while the algorithm's own `train` is used.
-    tracer: Any = None
-    _recordings_begun = 0
+    `may_be_changed` says that code of the user's runs between two updates.
+    """
+
+    def __init__(self, model: BaseAlgorithm, may_be_changed: bool) -> None:
+        super().__init__(model)
+        # A layer of the user's may change itself, as when it is switched to training.
+        self._may_be_changed = may_be_changed or not has_only_stock_layers(model.policy)
+        # None while the algorithm's own `train` is used.
+        self.tracer: Any = None
+        self._recordings_begun = 0
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [self.model.policy.optimizer]
@@ -61,6 +69,8 @@ class TracedUpdater(Updater):
         return f"torch ({self.tracer.obstacle})" if self.tracer.obstacle else "traced"
 
     def train(self, *arguments: Any, **keywords: Any) -> None:
+        if self.tracer and (self._may_be_changed or not self.model.policy.training):
+            self.model.policy.set_training_mode(True)
         train = self.train_traced if self.current_tracer() else super().train
         train(*arguments, **keywords)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Segment(NamedTuple):
-    """The steps that one process trained: from `first_step` until the next segment's."""
+class Stretch(NamedTuple):
+    """The steps that one process trained: from `first_step` until the next stretch's."""
 
     id: str
     first_step: int
@@ -14,22 +14,22 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """A run's segments, oldest first. Steps from before histories were recorded belong to none."""
+    """A run's stretches, oldest first. Steps from before histories were recorded belong to none."""
 
-    segments: tuple[Segment, ...] = ()
+    stretches: tuple[Stretch, ...] = ()
 
     @classmethod
     def of(cls, about: dict[str, Any]) -> "History":
-        return cls(tuple(Segment(**segment) for segment in about.get("history", ())))
+        return cls(tuple(Stretch(**stretch) for stretch in about.get("history", ())))
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [segment._asdict() for segment in self.segments]
+        return [stretch._asdict() for stretch in self.stretches]
 
     def branched_at(self, first_step: int) -> "History":
-        """With a new segment, in place of whatever was trained from that step on."""
-        kept = (segment for segment in self.segments if segment.first_step < first_step)
-        return History((*kept, Segment(secrets.token_hex(8), first_step)))
+        """With a new stretch, in place of whatever was trained from that step on."""
+        kept = (stretch for stretch in self.stretches if stretch.first_step < first_step)
+        return History((*kept, Stretch(secrets.token_hex(8), first_step)))
 
-    def segment_at(self, steps: int) -> Segment | None:
-        """Two copies with the same segment at a step count have the same past up to it."""
-        return next((segment for segment in reversed(self.segments) if segment.first_step <= steps), None)
+    def stretch_at(self, steps: int) -> Stretch | None:
+        """Two copies with the same stretch at a step count have the same past up to it."""
+        return next((stretch for stretch in reversed(self.stretches) if stretch.first_step <= steps), None)

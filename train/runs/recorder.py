@@ -48,7 +48,9 @@ class RunRecorder:
         """The job is ready to train. Nothing in the folder has changed before this."""
         self._model, self._pool, self._faults, self._recent = model, pool, faults, recent
         if self._resumed:
-            check_spaces(archives.read(self._resumed), pool)
+            card = archives.read(self._resumed)
+            check_spaces(card, pool)
+            faults.has_stateful_mask |= card.get("has_stateful_mask", False)
             for remark in archives.restore(self._resumed, model, may_differ=bool(self._settings.callbacks)):
                 log.warning(remark)
         self._card = write_card(self._settings, self._stored, pool)
@@ -154,6 +156,7 @@ class RunRecorder:
             self._try_uploading()
 
     def _save(self, file: Path, card: dict[str, Any], job_state: dict[str, Any] | None = None) -> None:
+        card = card | {"has_stateful_mask": self._faults.has_stateful_mask}
         archives.save(file, self._model, card, self._recent.rows(), job_state)
 
     def _try_uploading(self) -> None:

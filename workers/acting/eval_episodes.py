@@ -13,7 +13,7 @@ from ..randomness import seeded_globally
 from ..worlds.replica import Replica
 from ..worlds.scores import Outcome
 from .actor import Actor
-from .scheduler import Job
+from .scheduler import ReplicaJob
 from .stream import stream
 from .validation import bad_observation
 
@@ -45,7 +45,7 @@ class Player:
     # Is shown the replica, and the number of steps so far, before each action.
     watch: Callable[[Replica, int], None] | None = None
 
-    def play(self, seeds: Sequence[int], episodes: list[EvalEpisode]) -> Job:
+    def play(self, seeds: Sequence[int], episodes: list[EvalEpisode]) -> ReplicaJob:
         """A cut episode is played again on its seed: leaving it out would favour short episodes."""
         replica, waiting, tries = self.replica, deque(seeds), Counter[int]()
         # Those whose connection has not yet been seen to be in step.

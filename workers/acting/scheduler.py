@@ -14,7 +14,7 @@ from ...envs.errors import GymwireError
 from ...envs.loop import wait
 from ..tracebacks import describe_bug
 
-Job = Iterator[None]
+ReplicaJob = Iterator[None]
 Act = Callable[[Collection[int]], None]
 
 # When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
@@ -39,7 +39,7 @@ class Scheduler:
         self.beats = 0
         self.overlapped, self._first_index, self._check = overlapped, first_index, check
 
-    def run(self, jobs: Mapping[int, Job], act: Act = lambda _: None) -> TimeSpent:
+    def run(self, jobs: Mapping[int, ReplicaJob], act: Act = lambda _: None) -> TimeSpent:
         inference = 0.0
 
         def timed_act(rows: Collection[int]) -> None:
@@ -58,14 +58,14 @@ class Scheduler:
         """`function(row)` for each row, overlapped like any jobs."""
         results = dict.fromkeys(rows)
 
-        def job(row: int) -> Job:
+        def job(row: int) -> ReplicaJob:
             results[row] = function(row)
             yield from ()
 
         self.run({row: job(row) for row in results})
         return list(results.values())
 
-    def _in_turn(self, jobs: Mapping[int, Job], act: Act) -> None:
+    def _in_turn(self, jobs: Mapping[int, ReplicaJob], act: Act) -> None:
         """Envs that never wait have no use for an event loop."""
         ready = list(jobs)
         while True:
@@ -84,7 +84,7 @@ class Scheduler:
             self._check()
             act(ready)
 
-    async def _overlap(self, jobs: Mapping[int, Job], act: Act) -> float:
+    async def _overlap(self, jobs: Mapping[int, ReplicaJob], act: Act) -> float:
         """Each job goes at its own pace in its own task. Returns the CPU time used."""
         loop, start = asyncio.get_running_loop(), time.thread_time()
         waiting: dict[int, asyncio.Future[None]] = {}

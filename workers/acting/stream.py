@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from ...envs.errors import ConnectionFault
 from ..worlds.replica import Replica
 from .actor import Actor
-from .scheduler import Job
+from .scheduler import ReplicaJob
 
 
 class StreamConsumer(Protocol):
@@ -24,7 +24,7 @@ class StreamConsumer(Protocol):
         """A fault has ended the episode, and the step never happened."""
 
 
-def stream(replica: Replica, actor: Actor, row: int, consumer: StreamConsumer) -> Job:
+def stream(replica: Replica, actor: Actor, row: int, consumer: StreamConsumer) -> ReplicaJob:
     """One agent's steps in a replica, with one row of the actor. It yields whenever that row needs an action."""
     is_masked, for_env, actions = bool(actor.plan.mask_width), actor.for_env, actor.actions
     while consumer.prepare_step():

@@ -19,6 +19,7 @@ from gymnasium import Space
 from stable_baselines3.common.distributions import Distribution
 
 from ...envs.imports import names_in
+from ..internals.sb3_internals import builds_policy
 from ..internals.torch_internals import GLOBAL_HOOKS, has_hooks
 from ..libraries import is_stock
 
@@ -46,6 +47,7 @@ class Attributes:
         self._add((network, *GLOBAL_HOOKS), "the network")
         # Whether a layer is training changes all the time, and is set before each use.
         self._places = [(mapping, key) for mapping in self._mappings for key in mapping if key != "training"]
+        self._entries = [dict(each) for each in self._mappings]
         self._items, self._data = [list(each) for each in self._sequences], [each.data for each in self._tensors]
         self._objects, self._numbers = self._look()
 
@@ -55,9 +57,10 @@ class Attributes:
 
     def restore(self) -> None:
         """Undo what the network's own code has assigned."""
-        for (mapping, key), value in zip(self._places, self._objects, strict=False):
+        for mapping, items in zip(self._mappings, self._entries, strict=True):
             if isinstance(mapping, dict):
-                mapping[key] = value
+                mapping.clear()
+                mapping.update(items)
         for sequence, items in zip(self._sequences, self._items, strict=True):
             if isinstance(sequence, list):
                 sequence[:] = items
@@ -106,8 +109,9 @@ class Attributes:
             self._mappings.append(vars(ancestor))
             for name, member in vars(ancestor).items():
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-                if isinstance(function, FunctionType) and name != "__init__":
-                    self._add_method(function, f"{ancestor.__name__}.{name}")
+                if isinstance(function, FunctionType):
+                    if name != "__init__" and not builds_policy(cls, name):
+                        self._add_method(function, f"{ancestor.__name__}.{name}")
                 elif not name.startswith(("__", "_abc_")):
                     self._add(member, f"{ancestor.__name__}.{name}")
 

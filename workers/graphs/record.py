@@ -14,6 +14,9 @@ from .kernels import KERNELS, Kernel
 from .replay import Call, Graph, Ref
 
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_READERS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__float__)
+# These read the tensors in a list as numbers.
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor, torch.Tensor.new)
 _TORCH_ONLY = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -95,12 +98,17 @@ class _NoPeeking(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
+        lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        if func in _READERS or (func in _FROM_DATA and _holds_tensor(lists)):
             raise Untraceable("it looks at its data in Python")
         # torch's `one_hot` reads its input to check the range. The collector checks that instead.
         if func is torch.nn.functional.one_hot and (count := kwargs.get("num_classes", [*args, -1][1])) > 0:
             return (args[0].unsqueeze(-1) == torch.from_numpy(np.arange(count))).long()
         return func(*args, **kwargs)
+
+
+def _holds_tensor(data: Any) -> bool:
+    return any(map(_holds_tensor, data)) if isinstance(data, list | tuple) else isinstance(data, torch.Tensor)
 
 
 def _ref(tensor: torch.Tensor) -> Ref:

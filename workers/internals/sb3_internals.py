@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize
+
+from ..libraries import is_stock
 
 # The methods that an algorithm's stock `collect_rollouts` leaves a part of each step to.
 ON_POLICY_STEP_METHODS = ("_update_info_buffer",)
@@ -39,6 +42,13 @@ class AlgorithmInternals:
 
     def __init__(self, model: BaseAlgorithm) -> None:
         self.model = model
+
+    def begin_learning(self, more_steps: int, callbacks: list[BaseCallback]) -> BaseCallback:
+        """What `learn` does before its loop, with no counter reset. Returns the callbacks as one."""
+        return self.model._setup_learn(more_steps, callbacks, False, type(self.model).__name__, False)[1]
+
+    def has_own_after_step(self) -> bool:
+        return not is_stock(getattr(type(self.model), "_on_step"))  # noqa: B009
 
     def update_progress(self) -> None:
         self.model._update_current_progress_remaining(self.model.num_timesteps, self.total_steps)
@@ -87,3 +97,9 @@ def add_to_returns(normalizer: VecNormalize, rewards: np.ndarray) -> None:
 def end_her_episode(buffer: Any, replica: int) -> None:
     """The replica's newest row ends its episode, which HER may now draw goals from."""
     buffer._compute_episode_length(replica)
+
+
+def builds_policy(cls: type, method: str) -> bool:
+    """Whether SB3 calls this method of a policy from the constructor only."""
+    names = ("_build", "_build_mlp_extractor", "init_weights", "make_actor", "make_critic", "make_q_net")
+    return issubclass(cls, BasePolicy) and method in names

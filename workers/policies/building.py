@@ -1,13 +1,17 @@
 """Building a second policy like the learner's."""
 
+import contextlib
 import functools
+import io
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import cloudpickle
+import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ..libraries import extends_contrib
+from ..libraries import extends_contrib, is_stock
 from ..randomness import seeded_globally
 from .network_state import note_as_built
 
@@ -20,6 +24,11 @@ class PolicyBuilder(NamedTuple):
 
     @classmethod
     def like(cls, model: BaseAlgorithm) -> Self:
+        if not is_stock(type(model)):
+            # A subclass may build its policy in any way, so that is copied whole where it can be.
+            with contextlib.suppress(Exception):
+                torch.save(model.policy, file := io.BytesIO(), pickle_module=cloudpickle)
+                return cls(functools.partial(_unpickled, file.getvalue()), model.seed or 0)
         keywords = dict(model.policy_kwargs)
         if isinstance(model, OnPolicyAlgorithm) and not extends_contrib(type(model), "MaskablePPO"):
             keywords["use_sde"] = model.use_sde
@@ -33,3 +42,8 @@ class PolicyBuilder(NamedTuple):
         note_as_built(policy)
         policy.set_training_mode(False)
         return policy.requires_grad_(False)
+
+
+def _unpickled(pickled: bytes) -> Any:
+    """From this very process, or from its learner."""
+    return torch.load(io.BytesIO(pickled), "cpu", weights_only=False)

@@ -14,7 +14,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from ..acting.actor import Actor, ActorPlan, Noise
 from ..acting.probe import Probe
 from ..batches import Batch, count_rows, each, join, take
-from ..internals.sb3_internals import likeliest_actions
+from ..internals.sb3_internals import AlgorithmInternals, likeliest_actions
 from ..internals.torch_internals import unvalidated_distributions
 from ..libraries import is_stock
 from ..randomness import seeded_globally
@@ -49,8 +49,8 @@ def has_only_stock_layers(policy: torch.nn.Module) -> bool:
 
 def plan_for(model: BaseAlgorithm, observations: Batch, block: int, predicts: bool) -> ActorPlan:
     """The plan of an actor that runs a copy of the model's policy in torch, through `predict` if it `predicts`."""
-    unbuilt = _unbuilt(model, PredictingPolicy if predicts else TorchPolicy)
-    step, noise = unbuilt.around(model.policy), Noise()
+    step, noise = _step_of(model, predicts), Noise()
+    unbuilt = dataclasses.replace(_unbuilt(model, predicts), build=PolicyBuilder.like(model))
     if not predicts and (found := _distribution(step, observations)):
         noise = noise_for(found.distribution, model.sde_sample_freq) or noise
     return ActorPlan(
@@ -73,10 +73,15 @@ def probe_of(model: BaseAlgorithm, plan: ActorPlan, observations: Batch, drawn: 
     drawn = np.random.default_rng(0).normal(size=(len(rows), *plan.noise.shape)) if drawn is None else drawn
     tolerance = 1e-3 if model.device.type == "cpu" else 2e-2
     probe = Probe(take(observations, rows), drawn.astype(np.float32), np.empty(0), tolerance)
-    step = _unbuilt(model, PredictingPolicy if isinstance(plan.model, PredictingPolicy) else TorchPolicy)
-    actor = Actor(dataclasses.replace(plan, model=lambda: step.around(model.policy)), plan.block)
+    step = _step_of(model, isinstance(plan.model, PredictingPolicy))
+    actor = Actor(dataclasses.replace(plan, model=lambda: step), plan.block)
     with _leaving_no_trace(model.policy):
         return probe._replace(readings=actor.read(probe))
+
+
+def is_scored_by_predict(model: BaseAlgorithm, observations: Batch) -> bool:
+    """Whether only `predict`, which SB3 evaluates with, gives the model's most likely actions."""
+    return not is_stock(type(model).predict) or bool(own_way_of_acting(model, observations))
 
 
 def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
@@ -87,7 +92,7 @@ def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
     policy: Any = model.policy
     if has_only_stock_layers(policy):
         return None
-    step, name = _unbuilt(model, TorchPolicy).around(policy), type(policy).__name__
+    step, name = _step_of(model, predicts=False), type(policy).__name__
     seen = step.see(observations)
     with _leaving_no_trace(policy):
         found = _distribution(step, observations)
@@ -100,6 +105,8 @@ def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
             actions, _, theirs, *_ = policy(seen, *_episode_start(step, len(ours)), deterministic=True)
         if not _agree(np.append(ours.cpu(), log_probs.cpu()), np.append(actions.cpu(), theirs.cpu())):
             return f"{name}.forward gives other actions than its distribution"
+    if not found and _explores_by_itself(policy, seen):
+        return f"{name}.predict explores by itself"
     with _leaving_no_trace(policy):
         predicted, _ = policy.predict(each(lambda part: part.cpu().numpy(), seen), deterministic=True)
     sent, space = ours.cpu().numpy().reshape(predicted.shape), policy.action_space
@@ -108,8 +115,29 @@ def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
     return None if _agree(sent, predicted) else f"{name}.predict gives other actions than its network"
 
 
-def _unbuilt(model: BaseAlgorithm, kind: type[TorchPolicy]) -> TorchPolicy:
-    return kind(PolicyBuilder.like(model), ObservationPreprocessor(model), moments_of(model))
+def _step_of(model: BaseAlgorithm, predicts: bool) -> TorchPolicy:
+    """Around the learner's own policy."""
+    return _unbuilt(model, predicts).around(model.policy)
+
+
+def _unbuilt(model: BaseAlgorithm, predicts: bool) -> TorchPolicy:
+    parts = ObservationPreprocessor(model), moments_of(model)
+    if not predicts:
+        return TorchPolicy(*parts)
+    if is_stock(type(model).predict):
+        return PredictingPolicy(*parts)
+    algorithm, left_out = type(model).__new__(type(model)), AlgorithmInternals(model).unpickled_names()
+    vars(algorithm).update((name, value) for name, value in vars(model).items() if name not in left_out)
+    return PredictingPolicy(*parts, algorithm=algorithm)
+
+
+def _explores_by_itself(policy: Any, seen: Batch) -> bool:
+    """A policy without a distribution is taken to act the same whether or not it is told to be deterministic."""
+    observations, actions = each(lambda part: part.cpu().numpy().repeat(4, 0), seen), []
+    for deterministic in (True, False):
+        with _leaving_no_trace(policy):
+            actions.append(policy.predict(observations, deterministic=deterministic)[0])
+    return not _agree(*actions)
 
 
 def _distribution(step: TorchPolicy, observations: Batch) -> ActionDistribution | None:

@@ -1,5 +1,6 @@
 """An SB3 policy as the step that an actor runs. No network is written here: these call SB3's own."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Collection
@@ -18,7 +19,6 @@ from ..batches import Batch, each, take
 from ..internals.sb3_internals import likeliest_actions
 from ..internals.torch_internals import unvalidated_distributions
 from ..libraries import extends_contrib
-from .building import PolicyBuilder
 from .network_state import restore_state
 from .preprocessing import ObservationPreprocessor
 from .sampling import sample
@@ -53,9 +53,9 @@ class ActionDistribution(NamedTuple):
 class TorchPolicy:
     """A policy as a pure function of raw observations. It is pickled unbuilt, and called to build it."""
 
-    build: PolicyBuilder
     preprocess: ObservationPreprocessor
     moments: dict[str, Any]
+    build: Any = None
     policy: Any = None
 
     def __call__(self) -> Self:
@@ -130,8 +130,18 @@ class TorchPolicy:
 class PredictingPolicy(TorchPolicy):
     """A policy that acts in its own way, through its `predict`. It gives only its most likely actions."""
 
+    # For an algorithm that has a `predict` of its own: a copy of the model, without its env, buffers and networks.
+    algorithm: Any = None
     # By row. The actor's state only says whether there is one, since it may be of any type.
     states: dict[int, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def around(self, policy: Any) -> Self:
+        built = super().around(policy)
+        if self.algorithm:
+            built.algorithm = copy.copy(self.algorithm)
+            # An algorithm has its policy's networks under their own names too.
+            vars(built.algorithm).update(policy.named_children(), policy=policy, device=policy.device)
+        return built
 
     def state_width(self) -> int:
         return 1
@@ -143,7 +153,9 @@ class PredictingPolicy(TorchPolicy):
             starts = actor.states[row] == 0
             masks = {"action_masks": actor.masks[one]} if actor.plan.mask_width else {}
             state = None if starts else self.states[row]
-            actions, self.states[row] = self.policy.predict(seen, state, starts, deterministic=True, **masks)
+            actions, self.states[row] = (self.algorithm or self.policy).predict(
+                seen, state, starts, deterministic=True, **masks
+            )
             actor.actions[row], actor.next_states[row] = actions[0], 1
 
     def read(self, actor: Actor) -> np.ndarray:

@@ -14,7 +14,14 @@ from ..acting.probe import Probe
 from ..graphs.attributes import Attributes, Untraceable
 from .network_state import as_array, state_of
 from .preprocessing import ObservationPreprocessor, moments_of
-from .probing import RecentObservations, has_only_stock_layers, own_way_of_acting, plan_for, probe_of
+from .probing import (
+    RecentObservations,
+    has_only_stock_layers,
+    is_scored_by_predict,
+    own_way_of_acting,
+    plan_for,
+    probe_of,
+)
 from .recording import record_step
 from .steps import TorchPolicy
 
@@ -40,7 +47,7 @@ class WeightSource:
 
     An actor is a second policy, built from the same seed and given all the data of the learner's. It is a recording
     of that policy where one can be made, and the policy itself otherwise. `may_be_changed` says that code of the
-    user's runs between two calls.
+    user's runs between two calls, and `explores` that the actors sample, as in training.
     """
 
     plan: ActorPlan
@@ -48,13 +55,19 @@ class WeightSource:
     path: str
 
     def __init__(
-        self, model: BaseAlgorithm, rows: int, recent: RecentObservations, deploy: Deploy, may_be_changed: bool = False
+        self,
+        model: BaseAlgorithm,
+        rows: int,
+        recent: RecentObservations,
+        deploy: Deploy,
+        may_be_changed: bool = False,
+        explores: bool = False,
     ) -> None:
         self._model, self._recent, self._deploy, self._may_be_changed = model, recent, deploy, may_be_changed
         self._block = min(rows, MAX_BLOCK)
         self._is_watched = may_be_changed or not has_only_stock_layers(model.policy)
-        self._predicts = bool(own_way_of_acting(model, recent.rows()))
-        self._twin: Any = None
+        self._predicts = not explores and is_scored_by_predict(model, recent.rows())
+        self._duplicate: Any = None
         # None for a network that may depend on anything.
         self._attributes: Attributes | None = None
         self._settings: Any = None
@@ -117,10 +130,12 @@ class WeightSource:
         unbuilt = self.plan.model
         assert isinstance(unbuilt, TorchPolicy)
         self._recordings += 1
-        self._twin = self._twin or unbuilt.build()
+        self._duplicate = self._duplicate or unbuilt.build()
         width = probe_of(self._model, self.plan, self._recent.rows()).readings.shape[1]
         try:
-            self.plan, self._tensors = record_step(self.plan, unbuilt.around(self._twin), self._model.policy, width)
+            self.plan, self._tensors = record_step(
+                self.plan, unbuilt.around(self._duplicate), self._model.policy, width
+            )
         except Untraceable as reason:
             return f"the policy cannot be traced: {reason}"
         return None

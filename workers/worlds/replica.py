@@ -124,7 +124,7 @@ class Replica:
         if isinstance(space, spaces.Box):
             return action
         # A mask that nothing can use is an error only where a policy needs it.
-        with contextlib.suppress(GymwireError):
+        with contextlib.nullcontext() if self.spec.is_masked else contextlib.suppress(GymwireError):
             picks = self.ready().mask_layout.sample(self.mask(), np.random.default_rng(seed))
             return (
                 picks[0] if isinstance(space, spaces.Discrete) else np.array(picks, space.dtype).reshape(action.shape)
@@ -205,7 +205,7 @@ class Replica:
         self._reset_stack(seed, options)
         if meter and meter.is_cut:
             # A wrapper that is in the middle of a game has answered the reset itself. This shows it the game's end.
-            self.env.step(copy.deepcopy(self.env.action_space).sample())
+            self.env.step(self.random_action(0))
             self._reset_stack(seed, options)
             meter.is_cut = False
         if self.first_reset_s is None:

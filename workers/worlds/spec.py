@@ -17,6 +17,8 @@ class ReplicaSpec(NamedTuple):
     # A worker that takes over from another knows that the addresses are right.
     proven: bool = False
     render_mode: str | None = None
+    # Whether the policy keeps to the env's mask, so that no other action may be sent for any purpose.
+    is_masked: bool = False
 
     def for_evaluation(self) -> "ReplicaSpec":
         return self._replace(recipe=self.recipe.for_evaluation())

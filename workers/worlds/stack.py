@@ -16,6 +16,7 @@ from ...envs.adapters.fitting import fit
 from ...envs.adapters.masks import MaskLayout
 from ...envs.adapters.threaded import Threaded
 from ...envs.adapters.wrappers import layers, learns_statistics
+from .masks import MaskGuard, mask_method
 from .meter import EpisodeMeter
 from .spec import ReplicaSpec
 
@@ -33,6 +34,7 @@ class EnvStack:
     wrapped: gymnasium.Env
     meter: EpisodeMeter | None
     _inmost: gymnasium.Env
+    _mask_method: Callable[[], Any] | None
 
     def __init__(self, spec: ReplicaSpec, index: int, port: int | None) -> None:
         self.port = port
@@ -40,6 +42,9 @@ class EnvStack:
         def build() -> gymnasium.Env:
             bare = spec.recipe.build_bare(index, port, spec.render_mode)
             self.wrapped = spec.recipe.wrap(bare)
+            self._mask_method = mask_method(self.wrapped)
+            if spec.is_masked and not isinstance(bare.unwrapped, ConnectedEnv):
+                MaskGuard.install(self.wrapped, bare)
             self.meter, self._inmost = EpisodeMeter.inside(self.wrapped, bare), bare.unwrapped
             return self.wrapped
 
@@ -48,10 +53,11 @@ class EnvStack:
         self.env = fit(env, spec.layout) if spec.layout else env
         # False until it has had the calls that were made on the env before it.
         self.is_used = False
-        self._has_mask_method: bool | None = None
         self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
         if self.typed:
             self.typed.reads_early = True
+            if index == 0 and spec.recipe.name_if_masked():
+                self.typed.compare_legal_actions_with(spec.recipe.unconnected_env)
 
     def run(self, function: Callable[[gymnasium.Env], T]) -> T:
         """`function` of the env as the user wrapped it, on that env's own thread."""
@@ -63,10 +69,8 @@ class EnvStack:
 
     def given_mask(self, info: dict[str, Any] | None) -> Any:
         """The mask of legal actions as the env gives it, by a method or in its latest info. None if it gives none."""
-        if self._has_mask_method is None:
-            self._has_mask_method = self.wrapped.has_wrapper_attr("action_masks")
-        if self._has_mask_method:
-            return self.run(lambda env: env.get_wrapper_attr("action_masks")())
+        if method := self._mask_method:
+            return self.run(lambda _: method())
         return (info or {}).get("action_mask")
 
     def close(self) -> None:

@@ -125,6 +125,7 @@ def test_many_combinations_are_masked_field_by_field(legal):
         ([Paint], {"color": ["red"]}, "Did you mean colour?"),
         ([Paint], {"colour": "red"}, "with a list of values"),
         ([Paint], {"colour": ["green"]}, "'green', which Paint.colour cannot be"),
+        ([Order], {"unit": np.array([True, False])}, "True, which Order.unit cannot be"),
         ([Order], {"unit": [300]}, "300, which Order.unit cannot be"),
         ([Order], [Order(unit=0, target=0), Order(unit=1, target=1)], "a mix of two"),
         ([Order, Pass], [Pass()], "30,001 combinations"),
@@ -137,7 +138,7 @@ def test_what_cannot_be_masked_is_named(actions, legal, complaint):
 
 
 @pytest.mark.parametrize(
-    ("action", "legal"), [(Paint, []), (Paint, {"twice": []}), (Order, {"target": []}), (Order, [])]
+    ("action", "legal"), [(Paint, []), (Paint, {}), (Paint, {"twice": []}), (Order, {"target": []}), (Order, [])]
 )
 def test_a_state_without_a_legal_action_is_named(action, legal):
     with pytest.raises(ProtocolError, match=r"Game.legal_actions leaves no action for Count\(n=7.0\)"):

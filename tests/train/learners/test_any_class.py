@@ -9,13 +9,16 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from guessing import BRIEFLY, GUESS
+from guessing import BRIEFLY, GUESS, LEARN, Guess
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
 from sb3_contrib import TQC, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
-from support import ROOT, callback, evaluated, play, resumed, summary_of, train
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecEnvWrapper
+from stable_baselines3.dqn.policies import DQNPolicy
+from support import ROOT, callback, evaluated, play, resumed, rows_of, summary_of, train
 from threadpoolctl import threadpool_info
 from toys import Recall, Spy, spy
 
@@ -290,6 +293,10 @@ def test_a_subclasss_own_train_and_learn_run_on_fragments():
     assert (summary["acting"], summary["updates"], Spy.last.model.trained) == ("traced", "the algorithm's own", 2)
     summary = train(GUESS, "steps=256", f"algo={__name__}:OwnLearn", "eval.every=128", output="learn")
     assert (summary["acting"], OwnLearn.steps_seen) == ("traced", 32)
+    assert [row["time/total_timesteps"] for row in rows_of("learn/progress.csv") if row["eval/mean_reward"]] == [
+        "128",
+        "256",
+    ]
 
 
 def test_a_class_that_collects_in_its_own_way_does_so_in_lock_step():
@@ -331,3 +338,117 @@ def test_a_lock_step_run_of_format_1_opens_whole_and_goes_on_with_fragments(name
     assert resumed("steps=256", callback(f"{__name__}.First"))["acting"] == "traced"
     np.testing.assert_array_equal(Spy.last.first, weights)
     assert name != "tqc" or Spy.last.held[0] == 64
+
+
+class Greedy(DQN):
+    def _on_step(self):
+        super()._on_step()
+        self.exploration_rate = 0.0
+
+
+class Sampling(DQNPolicy):
+    def _predict(self, obs, deterministic=True):
+        return (
+            super()._predict(obs) if deterministic else torch.distributions.Categorical(logits=self.q_net(obs)).sample()
+        )
+
+
+def test_a_subclass_or_a_policy_explores_as_it_says():
+    def non_greedy_share(output, *overrides):
+        frozen = ("algo.learning_starts=0", "algo.learning_rate=0", "algo.exploration_fraction=1")
+        train(GUESS, *frozen, *overrides, "steps=256", "eval.episodes=0", spy(), output=output)
+        model, buffer = Spy.last.model, Spy.last.model.replay_buffer
+        greedy, _ = model.predict(buffer.observations[:32].reshape(-1, 2), deterministic=True)
+        return (greedy != buffer.actions[:32].ravel()).mean()
+
+    assert non_greedy_share("rate", f"algo={__name__}:Greedy") == 0
+    no_epsilon = ("algo=dqn", "algo.exploration_initial_eps=0", "algo.exploration_final_eps=0")
+    assert non_greedy_share("policy", *no_epsilon, f"algo.policy={__name__}.Sampling") > 0.3
+
+
+class Rescaled(ActorCriticPolicy):
+    """Learns its values in another unit than it gives them in."""
+
+    def forward(self, obs, deterministic=False):
+        actions, values, log_probs = super().forward(obs, deterministic)
+        return actions, values + 50, log_probs
+
+    def predict_values(self, obs):
+        return super().predict_values(obs) + 100
+
+
+def test_values_come_from_the_methods_that_sb3_would_call():
+    summary = train(GUESS, *BRIEFLY, f"algo.policy={__name__}.Rescaled", "algo.gae_lambda=0", "algo.gamma=1", spy())
+    (buffer,) = Spy.last.rollouts
+    assert not summary["acting"].startswith("lock-step")
+    assert buffer.values == pytest.approx(50, abs=3) and buffer.returns[-1] == pytest.approx(100, abs=4)
+
+
+class Hundredfold(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        observations, rewards, *rest = self.venv.step_wait()
+        return observations, 100 * rewards, *rest
+
+
+class Wrapping(PPO):
+    def _setup_model(self):
+        self.env = Hundredfold(self.env)
+        super()._setup_model()
+
+
+class Rebuilding(PPO):
+    def _setup_model(self):
+        super()._setup_model()
+        self.policy.mlp_extractor.policy_net[1] = torch.nn.Hardsigmoid()
+
+
+def test_a_subclass_may_wrap_its_env_or_change_its_policy_as_it_is_built():
+    summary = train(GUESS, *BRIEFLY, f"algo={__name__}:Wrapping", spy(), output="wrapped")
+    assert "Hundredfold around its env" in summary["acting"] and Spy.last.rollouts[0].rewards.max() == 100
+    summary = train(GUESS, *BRIEFLY, f"algo={__name__}:Rebuilding")
+    assert summary["acting"] == "traced" and evaluated("run=run")["eval_rewards"] == summary["eval_rewards"]
+
+
+class Backdating(Spy):
+    def _on_step(self):
+        if (buffer := self.model.rollout_buffer).pos:
+            buffer.rewards[buffer.pos - 1] += 5
+        return True
+
+
+def test_a_callback_may_change_the_rewards_that_are_stored_already():
+    train(GUESS, *BRIEFLY, callback(f"{__name__}.Backdating"))
+    assert Spy.last.rollouts[0].rewards[:-1].min() == 5
+
+
+class Mistaken(PPO):
+    def train(self):
+        torch.ones(2, 3) @ torch.ones(2, 3)
+
+
+def test_an_error_inside_torch_is_raised_as_it_is_after_a_checkpoint():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        train(GUESS, *BRIEFLY, f"algo={__name__}:Mistaken")
+    assert summary_of("run")["steps"] == 256
+
+
+class Contrary(PPO):
+    def __init__(self, *arguments, flips=False, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.flips = flips
+
+    def predict(self, *arguments, **keywords):
+        actions, state = super().predict(*arguments, **keywords)
+        return (1 - actions if self.flips else actions), state
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_an_algorithms_own_predict_is_what_is_scored():
+    summary = train(GUESS, *LEARN, "eval.episodes=4", f"algo={__name__}:Contrary", "algo.flips=true", spy(), workers=1)
+    assert summary["acting"] == "traced" and summary["eval_mean_reward"] < 8
+    for seed, score in enumerate(summary["eval_rewards"], 1_000_000):
+        assert play(Guess(), lambda seen: Spy.last.model.predict(seen, deterministic=True)[0], seed) == score
+        assert play(Guess(), load_policy("run").act, seed) == score

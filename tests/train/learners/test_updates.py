@@ -84,7 +84,7 @@ def quirky(quirk=None, **more):
     "quirk",
     [
         *("counts", "appends", "draws", "draws in Python", "draws alone", "skips", "recomputes"),
-        *("assigns a buffer", "assigns a weight", "reads a weight"),
+        *("assigns a buffer", "assigns a weight", "reads a weight", "lists a weight", "counts from a default"),
     ],
 )
 def test_what_a_network_does_in_python_is_not_frozen(quirk):

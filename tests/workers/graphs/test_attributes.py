@@ -13,6 +13,7 @@ import pytest
 import torch
 from pydantic import BaseModel
 from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from twins import twins, update_and_compare
@@ -222,3 +223,31 @@ def test_a_hook_that_collects_is_called_for_every_minibatch():
         model.policy.value_net.register_forward_hook(lambda *_, calls=calls: calls.append(1))
     update_and_compare(stock, ours, 0.5)
     assert len(mine) >= len(theirs) == 6
+
+
+class Warming(Plain):
+    def train(self, mode=True):
+        self.scale += 0.5 * mode
+        return super().train(mode)
+
+
+def test_a_network_that_changes_itself_when_it_starts_training_is_followed_without_any_callback():
+    stock, ours = twins(PPO, "vector", "box", {"policy_kwargs": {"features_extractor_class": Warming}}, False)
+    for progress in (0.9, 0.5, 0.2):
+        update_and_compare(stock, ours, progress)
+
+
+class Head(torch.nn.Module):
+    latent_dim_pi = latent_dim_vf = 3
+
+    def forward(self, x):
+        return x, x
+
+
+class OwnHead(ActorCriticPolicy):
+    def _build_mlp_extractor(self):
+        self.mlp_extractor = Head()
+
+
+def test_what_sb3_calls_only_while_it_builds_a_policy_may_use_anything():
+    assert Attributes(PPO(OwnHead, "Pendulum-v1").policy).are_unchanged()

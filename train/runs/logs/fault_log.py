@@ -23,7 +23,7 @@ class FaultLog:
         self._folder = folder
         self.by_kind: Counter[str] = Counter()
         self.by_place: Counter[str] = Counter()
-        self.has_reward = False
+        self.has_reward = self.has_stateful_mask = False
         # Those that came before there was a log to write them to.
         self.early: list[Fault] = []
         self.on_fault: Callable[[Fault], None] = self.early.append
@@ -31,6 +31,7 @@ class FaultLog:
 
     def listen(self, status: WorkerStatus) -> None:
         self.has_reward = self.has_reward or status.has_reward
+        self.has_stateful_mask = self.has_stateful_mask or status.has_stateful_mask
         if self._folder:
             for name, text in status.output.items():
                 (self._folder / "simulators").mkdir(exist_ok=True)

@@ -30,7 +30,7 @@ def write_card(settings: Settings, stored: StoredConfig, pool: Pool) -> dict[str
     typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "max_episode_steps"})
     if has_legal_actions(typed):
         # Acting takes an Env object to ask.
-        env["kwargs"] = stored.kwargs
+        env |= {"kwargs": stored.kwargs, "connection": stored.connection}
     return {
         "algo": stored.algo,
         "normalize": settings.normalize,
@@ -58,7 +58,9 @@ def with_secrets(card: dict[str, Any], secrets: Mapping[str, Any]) -> dict[str, 
 
 def recipe_of(card: dict[str, Any], env: type[Env] | None) -> EnvRecipe:
     """`card` has been through `with_secrets`."""
-    if lacking := [key for key, value in leaves(card["env"], "env") if REDACTED in str(value)]:
+    # Nothing connects, so the connection's secrets are not needed.
+    needed = card["env"] | {"connection": {}}
+    if lacking := [key for key, value in leaves(needed, "env") if REDACTED in str(value)]:
         again = ", ".join(f'"{key}": ...' for key in lacking)
         raise GymwireError(
             f"The env's secrets were not stored. Pass secrets={{{again}}}, or set the variables they came from."

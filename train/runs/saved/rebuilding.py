@@ -38,17 +38,17 @@ def rebuild(file: Path, card: dict[str, Any]) -> Rebuilt:
         if key not in _FOR_BUFFERS and not (key in _FOR_TRAINING and isinstance(value, dict))
     }
     algorithm, fitted = Algorithm(section), Fitted(SpacesOnlyEnv(*map(load_space, card["spaces"])), layout_of(card))
-    shell = SpacesOnlyEnv(fitted.observation_space, fitted.action_space).vectorised()
+    stand_in = SpacesOnlyEnv(fitted.observation_space, fitted.action_space).vectorised()
     # It will not train, so it needs no buffer worth the name.
     small = {"buffer_size": 1, "train_freq": 1, "optimize_memory_usage": False}
     changes = small if issubclass(algorithm.cls, OffPolicyAlgorithm) else {}
     seed = archives.seed_of(file)
     with seeded_globally(seed), warnings.catch_warnings(action="ignore"):
-        model = build_model(algorithm, shell, card["normalize"], None, "cpu", **changes)
+        model = build_model(algorithm, stand_in, card["normalize"], None, "cpu", **changes)
     model.seed = seed
     observations, _ = archives.load_policy(file, model)
     if observations is None:
-        shell.observation_space.seed(0)
-        observations = allocate(shell.observation_space, 1)
-        setter(observations)(0, shell.observation_space.sample())
+        stand_in.observation_space.seed(0)
+        observations = allocate(stand_in.observation_space, 1)
+        setter(observations)(0, stand_in.observation_space.sample())
     return Rebuilt(model, fitted, RecentObservations(observations))

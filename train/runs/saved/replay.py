@@ -57,7 +57,8 @@ def restore_replay(archive: zipfile.ZipFile, buffer: Any, position: tuple[int, b
 def _transitions(buffer: ReplayBuffer) -> Iterator[tuple[str, np.ndarray]]:
     for name in _TRANSITIONS:
         for at, array in enumerate(by_key(getattr(buffer, name, {})).values()):
-            yield f"gymwire/replay/{name}.{at}.npy", array
+            if isinstance(array, np.ndarray):
+                yield f"gymwire/replay/{name}.{at}.npy", array
 
 
 def _rest_of(buffer: ReplayBuffer) -> ObjectState:
@@ -65,7 +66,9 @@ def _rest_of(buffer: ReplayBuffer) -> ObjectState:
     left_out = {
         id(value)
         for name, value in vars(buffer).items()
-        if name in elsewhere or callable(value) or isinstance(value, gymnasium.Space | torch.device | VecEnv)
+        if (name in elsewhere and _is_arrays(value))
+        or callable(value)
+        or isinstance(value, gymnasium.Space | torch.device | VecEnv)
     }
     return state_of(buffer, left_out, is_secret)
 
@@ -75,3 +78,7 @@ def _infos_of(buffer: ReplayBuffer) -> ObjectState:
     has_infos = isinstance(buffer, HerReplayBuffer) and buffer.copy_info_dict
     infos = buffer.infos[: buffer.size()].tolist() if has_infos else []  # pyright: ignore[reportAttributeAccessIssue]
     return state_of(SimpleNamespace(infos=infos), is_secret=is_secret)
+
+
+def _is_arrays(value: Any) -> bool:
+    return all(isinstance(part, np.ndarray) for part in by_key(value).values())

@@ -34,18 +34,18 @@ def check_succession(
     elsewhere = "train on apart from it, with another storage= or with storage=null"
     if "run.json" not in names:
         # Before uploads had commits, a first one that was killed could leave only the logs.
-        if was_its_storage and ours.segment_at(0) is None and not any(map(checkpoint_steps, names)):
+        if was_its_storage and ours.stretch_at(0) is None and not any(map(checkpoint_steps, names)):
             return []
         raise GymwireError(f"{storage} is not empty, and has no run.json. Nothing was changed. Please {elsewhere}.")
     mirror.download(scratch, "run.json".__eq__)
     theirs = History.of(read_about(scratch / "run.json", storage))
 
     def agree_at(count: int) -> bool:
-        segment = theirs.segment_at(count)
-        return segment == ours.segment_at(count) and (segment is not None or was_its_storage)
+        stretch = theirs.stretch_at(count)
+        return stretch == ours.stretch_at(count) and (stretch is not None or was_its_storage)
 
     # Another run's algorithm may write other members, whose absence is no damage.
-    sibling = checkpoint if ours.segment_at(0) and agree_at(0) else None
+    sibling = checkpoint if ours.stretch_at(0) and agree_at(0) else None
     damaged: list[Damaged] = []
     stored = {count: name for name in names if (count := checkpoint_steps(name)) is not None}
     stored_steps = 0
@@ -63,9 +63,9 @@ def check_succession(
         if agree_at(0):
             return damaged
 
-    if theirs.segment_at(0) != ours.segment_at(0):
+    if theirs.stretch_at(0) != ours.stretch_at(0):
         problem = f"{storage} holds another run"
-    elif theirs.segment_at(shared := min(steps, stored_steps)) != ours.segment_at(shared):
+    elif theirs.stretch_at(shared := min(steps, stored_steps)) != ours.stretch_at(shared):
         problem = f"{storage} and {folder.shown} were trained apart, and neither continues the other"
     elif stored_steps > steps:
         problem = f"{storage} is newer than {folder.shown}"
