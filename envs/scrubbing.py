@@ -32,6 +32,8 @@ def printable(text: str) -> str:
 
 def escape_controls(text: str) -> str:
     """They are spelled out and not dropped, so that what lay on their two sides never joins."""
+    if text.isprintable():
+        return text
     return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))
 
 

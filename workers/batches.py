@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 Batch = Any
+_CONTAINERS = dict, tuple
 
 
 def allocate(space: spaces.Space, *leading: int) -> Batch:
@@ -28,7 +29,7 @@ def each(function: Callable[..., Any], first: Batch, *others: Batch) -> Batch:
 
 def take(batch: Batch, index: Any) -> Batch:
     """A view, for the indices that give one."""
-    return each(lambda array: array[index], batch)
+    return each(lambda array: array[index], batch) if isinstance(batch, _CONTAINERS) else batch[index]
 
 
 def count_rows(batch: Batch) -> int:
@@ -48,6 +49,7 @@ def setter(batch: Batch) -> Callable[[Any, Any], Any]:
 
 def by_key(batch: Batch) -> dict[str, Any]:
     """The parts of a flat dict or Dict space. Anything else is one part, with the empty key."""
-    if isinstance(batch, spaces.Dict):
-        return batch.spaces
-    return batch if isinstance(batch, dict) else {"": batch}
+    if isinstance(batch, dict):
+        return batch
+    # An array is ruled out first, since asking for an abstract class is slow.
+    return batch.spaces if type(batch) is not np.ndarray and isinstance(batch, spaces.Dict) else {"": batch}

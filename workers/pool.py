@@ -9,10 +9,9 @@ import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
 from .acting.actor import ActorPlan, Weights
-from .acting.collector import FragmentRequest
 from .acting.eval_episodes import EvalEpisode
 from .acting.evaluator import EvalTerms
-from .acting.fragments import Fragment
+from .acting.fragments import Fragment, FragmentRequest
 from .acting.probe import Probe
 from .acting.scheduler import TimeSpent
 from .acting.validation import bad_observation

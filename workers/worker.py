@@ -11,10 +11,10 @@ from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault
 from .acting.actor import Actor, ActorPlan, Weights
-from .acting.collector import Collector, FragmentRequest
+from .acting.collector import Collector
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
-from .acting.fragments import Fragment
+from .acting.fragments import Fragment, FragmentRequest
 from .acting.probe import Probe
 from .acting.scheduler import Scheduler, TimeSpent
 from .batches import Batch
@@ -72,7 +72,6 @@ class Worker:
         self.replicas = [self._replica(spec, index, shared, f"replica-{index}") for index in self.indices]
         for replica, journal in zip(self.replicas, journals, strict=False):
             replica.journal = journal
-        self._collector = Collector(self.replicas, self._scheduler)
         self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of)
         self._map(Replica.ready, self.replicas)
         return self.replicas[0].env.observation_space, self.replicas[0].env.action_space
@@ -97,12 +96,16 @@ class Worker:
             # The episodes go on.
             new.states[:] = old.states
         self._actors[role] = new
+        if role == "training" and old:
+            self._collector.actor = new
+        elif role == "training":
+            self._collector = Collector(self.replicas, self._scheduler, new)
 
     def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
         return self._actors[role].agrees(weights, probe)
 
     def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
-        fragment, times = self._collector.collect(self._actors["training"], request)
+        fragment, times = self._collector.collect(request)
         self._has_reward = self._has_reward or bool(fragment.rewards.any())
         return fragment, times
 

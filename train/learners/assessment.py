@@ -55,7 +55,7 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     policy: Any = model.policy
     seen, steps = rollout.seen, len(rollout.seen.rewards)
     # SB3 takes its values from `forward` and `predict_values`, which a user's policy may answer in its own way.
-    is_one_pass = all(
+    is_one_pass = is_stock(type(policy)) or all(
         is_stock(getattr(type(policy), name)) for name in ("forward", "predict_values", "evaluate_actions")
     )
     following = take(seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations())])
@@ -74,21 +74,21 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
         whole[filled:] = whole[0]
         return whole
 
-    @torch.no_grad()
     def score(chunk: _Chunk, *_: Any) -> tuple[torch.Tensor, ...]:
         mask = {"action_masks": chunk.masks} if chunk.masks.numel() else {}
-        if is_one_pass:
-            return evaluate(model, chunk.observations, chunk.actions, **mask)[:2]
-        _, values, _ = policy(chunk.observations, deterministic=True, **mask)
-        actions = chunk.actions if model.action_space.shape else chunk.actions[:, 0]
-        return values.flatten(), policy.get_distribution(chunk.observations, **mask).log_prob(actions)
+        with torch.no_grad():
+            if is_one_pass:
+                return evaluate(model, chunk.observations, chunk.actions, **mask)[:2]
+            _, values, _ = policy(chunk.observations, deterministic=True, **mask)
+            actions = chunk.actions if model.action_space.shape else chunk.actions[:, 0]
+            return values.flatten(), policy.get_distribution(chunk.observations, **mask).log_prob(actions)
 
     actions = seen.actions.reshape(steps, -1).astype(np.float32)
     whole, results = (each(padded, seen.observations, following), padded(actions), padded(seen.masks)), []
     for start in range(0, count, size):
         chunk = take(whole, slice(start, start + size))
         if tracer:
-            results.append(tracer.run(score, _Chunk(*chunk), size=2 * size).reshape(2, size).copy())
+            results.append(tracer.run(score, _Chunk(*chunk), size=2 * size, is_update=False).reshape(2, size).copy())
         else:
             tensors = each(lambda array: torch.as_tensor(array, device=model.device), chunk)
             results.append(torch.stack(score(_Chunk(*tensors))).cpu().numpy())
@@ -96,7 +96,8 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     if not is_one_pass:
         with torch.no_grad():
             values[steps:count] = policy.predict_values(obs_as_tensor(following, model.device)).flatten().cpu().numpy()
-    of_steps, last_values, truncation_values = np.split(values[:count], [steps, steps + rollout.replicas])
+    of_steps, last_values = values[:steps], values[steps : steps + rollout.replicas]
+    truncation_values = values[steps + rollout.replicas : count]
     return Assessment(rollout.by_step(of_steps), rollout.by_step(log_probs[:steps]), last_values, truncation_values, [])
 
 

@@ -1,5 +1,6 @@
 """The learner whose steps come from the workers, each replica at its own pace."""
 
+import inspect
 from typing import Any
 
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
@@ -38,10 +39,8 @@ class FragmentLearner(Learner):
     ) -> None:
         super().__init__(model, callbacks)
         self.updater, self._source = updater_for(model, source.is_observed, traced), source
-        if isinstance(model, OffPolicyAlgorithm):
-            self._filler = ReplayFiller(model, source, announcer)
-        else:
-            self._filler = RolloutFiller(model, source, announcer, self.updater)
+        filler = ReplayFiller if isinstance(model, OffPolicyAlgorithm) else RolloutFiller
+        self._filler = filler(self.model, source, announcer, self.updater)
         # The workers hold the episodes, so SB3 has nothing to reset.
         AlgorithmInternals(model).last_observations = allocate(model.observation_space, model.n_envs)
         # A policy that the workers cannot act with is refused before anything is stored.
@@ -54,13 +53,14 @@ class FragmentLearner(Learner):
         """Begin as SB3's `learn` does. `collect` and `update` then take turns, until `finish`."""
         model = self.model
         self._callback = AlgorithmInternals(model).begin_learning(total_steps - model.num_timesteps, self.callbacks)
+        self._log_interval = inspect.signature(model.learn).parameters["log_interval"].default
         given = {"total_timesteps": total_steps, "reset_num_timesteps": False, "progress_bar": False}
-        given |= {"tb_log_name": type(model).__name__, "log_interval": self._filler.LOG_INTERVAL}
+        given |= {"tb_log_name": type(model).__name__, "log_interval": self._log_interval}
         self._callback.on_training_start({"self": model, "callback": self._callback, **given}, {})
 
     def collect(self) -> bool:
         """Fill the buffer with one rollout. Returns False if a callback says stop."""
-        return self._filler.collect(self._callback)
+        return self._filler.collect(self._callback, self._log_interval)
 
     def update(self) -> None:
         self._filler.update()

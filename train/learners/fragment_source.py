@@ -13,8 +13,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ...envs.errors import GymwireError
-from ...workers.acting.collector import FragmentRequest
-from ...workers.acting.fragments import Fragment
+from ...workers.acting.fragments import Fragment, FragmentRequest
 from ...workers.batches import Batch, by_key, each, take
 from ...workers.internals.sb3_internals import add_to_returns
 from ...workers.policies.preprocessing import ObservationPreprocessor, moments_of, observation_statistics
@@ -88,8 +87,10 @@ class FragmentSource:
         if moments := moments_of(self._model):
             preprocess = self.weight_source.preprocess
             observations, last = (each(torch.Tensor.numpy, preprocess(part, moments)) for part in both)
-        else:
+        elif self.weight_source.preprocess.transposes:
             observations, last = map(self.transpose, both)
+        else:
+            return raw
         return dataclasses.replace(raw, observations=observations, last_observations=last)
 
     def _moving_statistics(self) -> dict[str, RunningMeanStd]:

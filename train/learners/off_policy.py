@@ -14,11 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from ...workers.batches import Batch, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, keep_one_action_noise, replace_methods
 from ...workers.libraries import extends_contrib, is_stock
-from ...workers.policies.probing import has_only_stock_layers
 from .announcer import Announcer
 from .fragment_source import FragmentSource
 from .replay_buffers import ReplayWriter, Transitions
 from .rollout import Rollout
+from .updater import Updater
 
 # Warm-up does not depend on the weights, so it is fetched in fragments of up to this many transitions.
 WARM_UP_TRANSITIONS = 256
@@ -36,26 +36,23 @@ class _FetchedStep(NamedTuple):
 class ReplayFiller:
     """The filler of an off-policy algorithm's buffer. It takes the place of the model's `collect_rollouts`."""
 
-    # In episodes, as in SB3.
-    LOG_INTERVAL = 4
-
-    def __init__(self, model: OffPolicyAlgorithm, source: FragmentSource, announcer: Announcer) -> None:
+    def __init__(
+        self, model: OffPolicyAlgorithm, source: FragmentSource, announcer: Announcer, updater: Updater
+    ) -> None:
         self._model: Any = model
         self._internals, self._source, self._announcer = AlgorithmInternals(model), source, announcer
-        self._writer = ReplayWriter(model.replay_buffer)
+        self._updater, self._writer = updater, ReplayWriter(model.replay_buffer)
         self._fetched: Iterator[_FetchedStep] = iter(())
         self._is_greedy = isinstance(model, DQN) or extends_contrib(type(model), "QRDQN")
-        # The workers act in eval mode anyway, so only code of the user's could tell.
-        self._switches_mode = source.is_observed or not has_only_stock_layers(model.policy)
         self._follows_schedule = not self._internals.has_own_after_step()
         if not is_stock(type(self._writer.buffer).add) or getattr(model.replay_buffer, "copy_info_dict", False):
             source.wants_infos = True
         replace_methods(model, collect_rollouts=self.collect_rollouts)
         keep_one_action_noise(model)
 
-    def collect(self, callback: BaseCallback) -> bool:
+    def collect(self, callback: BaseCallback, log_interval: int) -> bool:
         model = self._model
-        arguments = model.train_freq, model.replay_buffer, None, model.learning_starts, self.LOG_INTERVAL
+        arguments = model.train_freq, model.replay_buffer, None, model.learning_starts, log_interval
         self._collected, _, goes_on = self.collect_rollouts(model.env, callback, *arguments)
         return goes_on
 
@@ -76,8 +73,7 @@ class ReplayFiller:
         log_interval: int | None = None,
     ) -> RolloutReturn:
         model, internals = self._model, self._internals
-        if self._switches_mode:
-            model.policy.set_training_mode(False)
+        self._updater.stop_training_mode()
         callback.on_rollout_start()
         if replay_buffer is not self._writer.buffer:
             self._writer = ReplayWriter(replay_buffer)

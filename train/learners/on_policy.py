@@ -15,7 +15,7 @@ from ...envs.errors import GymwireError
 from ...workers.batches import each, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, replace_methods
 from ...workers.libraries import is_stock
-from ...workers.policies.steps import is_masked, is_recurrent
+from ...workers.policies.steps import is_recurrent
 from .announcer import Announcer
 from .assessment import Assessment, assess, assess_recurrent
 from .fragment_source import FragmentSource
@@ -26,9 +26,6 @@ from .updater import Updater
 class RolloutFiller:
     """The filler of an on-policy algorithm's buffer. It takes the place of the model's `collect_rollouts`."""
 
-    # In updates, as in SB3.
-    LOG_INTERVAL = 1
-
     def __init__(
         self, model: OnPolicyAlgorithm, source: FragmentSource, announcer: Announcer, updater: Updater
     ) -> None:
@@ -36,13 +33,15 @@ class RolloutFiller:
         self._source, self._announcer, self._updater = source, announcer, updater
         replace_methods(model, collect_rollouts=self.collect_rollouts, dump_logs=self._dump_logs)
 
-    def collect(self, callback: BaseCallback) -> bool:
+    def collect(self, callback: BaseCallback, log_interval: int) -> bool:
         model: Any = self._model
+        self._log_interval = log_interval
         return self.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
 
     def update(self) -> None:
         self._internals.update_progress()
-        self._dump_logs(self.LOG_INTERVAL)
+        if self._iteration() % self._log_interval == 0:
+            self._dump_logs(self._iteration())
         self._model.train()
 
     def collect_rollouts(
@@ -56,7 +55,7 @@ class RolloutFiller:
         model, buffer = self._model, rollout_buffer
         if not use_masking:
             raise GymwireError("MaskablePPO cannot learn with use_masking=False here. Use algo=ppo for that.")
-        model.policy.set_training_mode(False)
+        self._updater.stop_training_mode()
         buffer.reset()
         callback.on_rollout_start()
         rollout = self._source.fetch(n_rollout_steps)
@@ -95,7 +94,7 @@ class RolloutFiller:
         buffer.actions[:] = rollout.actions.reshape(buffer.actions.shape)
         buffer.episode_starts[0], buffer.episode_starts[1:] = rollout.starts, rollout.dones[:-1]
         buffer.values[:], buffer.log_probs[:] = assessment.values, assessment.log_probs
-        if is_masked(self._model.policy):
+        if rollout.raw.masks.size:
             buffer.action_masks[:] = rollout.by_step(rollout.raw.masks)
 
         bootstraps = self._bootstraps(rollout, assessment)
@@ -153,6 +152,7 @@ class RolloutFiller:
             sent = self._source.weight_source.plan.to_env()(actions)
         values = torch.from_numpy(np.ascontiguousarray(assessment.values)[..., None]).unbind()
         log_probs = torch.from_numpy(np.ascontiguousarray(assessment.log_probs)).unbind()
+        observations = each(lambda part: list(torch.from_numpy(part)), rollout.seen_timeline)
 
         def announce(step: int) -> bool:
             # The buffer takes the state before a step, and callbacks see the one after it.
@@ -166,7 +166,7 @@ class RolloutFiller:
                 rollout_buffer=buffer,
                 n_rollout_steps=rollout.steps,
                 n_steps=step,
-                obs_tensor=each(torch.from_numpy, take(rollout.seen_timeline, step)),
+                obs_tensor=take(observations, step),
                 actions=actions[step],
                 clipped_actions=sent[step],
                 values=values[step],
@@ -177,6 +177,8 @@ class RolloutFiller:
         return announce
 
     def _dump_logs(self, iteration: int = 0) -> None:
-        # SB3's own count starts again with each `learn`, and so with each resume.
-        model = self._model
-        type(model).dump_logs(model, iteration and model.num_timesteps // (model.n_steps * model.n_envs))
+        type(self._model).dump_logs(self._model, iteration and self._iteration())
+
+    def _iteration(self) -> int:
+        """SB3's own count starts again with each `learn`, and so with each resume."""
+        return self._model.num_timesteps // (self._model.n_steps * self._model.n_envs)

@@ -1,9 +1,9 @@
 """The traced updates of DQN, SAC, TD3 and DDPG."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from stable_baselines3.common.utils import polyak_update
 
@@ -24,7 +24,7 @@ class _QUpdater(TracedUpdater):
         model.logger.record("train/n_updates", self.internals.updates, exclude="tensorboard")
         for name, values in means.items():
             if values:
-                model.logger.record(f"train/{name}", float(np.mean(values)))
+                model.logger.record(f"train/{name}", statistics.fmean(values))
 
     def _train_on(self, batches: Iterator[Any]) -> dict[str, list[float]]:
         raise NotImplementedError
@@ -62,7 +62,10 @@ class DQNUpdater(_QUpdater):
         with torch.no_grad():
             target = _target(batch, gamma, model.q_net_target(batch.next_observations).amax(1, keepdim=True))
         chosen = model.q_net(batch.observations).gather(1, batch.actions.long())
-        loss = torch.nn.functional.smooth_l1_loss(chosen, target)
+        # The Huber loss, in operators that replay without torch. Its gradient is the clipped error.
+        error = chosen - target
+        slope = error.detach().clamp(-1, 1)
+        loss = (slope * (error - 0.5 * slope)).mean()
         return [loss, self.tracer.descend(0, loss, max_norm)]
 
 

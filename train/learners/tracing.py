@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.policies import BasePolicy
 
 from ...workers.batches import each
 from ...workers.graphs.attributes import Attributes, Untraceable
@@ -34,7 +35,7 @@ class Tracer:
     # Why the functions are run as they are, without the speed of a replay.
     obstacle: str | None = None
 
-    def __init__(self, policy: torch.nn.Module, optimizers: list[torch.optim.Optimizer], obstacle: str | None) -> None:
+    def __init__(self, policy: BasePolicy, optimizers: list[torch.optim.Optimizer], obstacle: str | None) -> None:
         self._policy, self._recordings = policy, dict[Any, _Recording]()
         self._theirs = optimizers
         if obstacle:
@@ -53,16 +54,22 @@ class Tracer:
         )
 
     def run(
-        self, function: Function, batch: Any = None, numbers: Sequence[float] = (), *flags: bool, size: int = 8
+        self,
+        function: Function,
+        batch: Any = None,
+        numbers: Sequence[float] = (),
+        *flags: bool,
+        size: int = 8,
+        is_update: bool = True,
     ) -> np.ndarray:
         """`function(batch, numbers, *flags)` on tensors, given a named tuple of arrays that has `actions`.
 
         `numbers` may change from call to call. The result holds up to `size` values of the tensors that the
-        function returns, end to end, until the next call.
+        function returns, end to end, until the next call. The policy is in training mode if it `is_update`.
         """
         key = (function.__name__, batch and len(batch.actions), flags)
         if key not in self._recordings:
-            self._recordings[key] = self._record(function, batch, numbers, flags, size)
+            self._recordings[key] = self._record(function, batch, numbers, flags, size, is_update)
         recording = self._recordings[key]
         for ours, new in zip(recording.batch, batch or (), strict=True):
             if type(ours) is np.ndarray:
@@ -86,12 +93,16 @@ class Tracer:
         self.obstacle = obstacle
         self._recordings.clear()
 
-    def _record(self, function: Function, batch: Any, numbers: Sequence[float], flags: Any, size: int) -> _Recording:
+    def _record(
+        self, function: Function, batch: Any, numbers: Sequence[float], flags: Any, size: int, is_update: bool
+    ) -> _Recording:
         arrays = [None if part is None else each(_own_copy, part) for part in batch or ()]
         tensors = batch and type(batch)(*(None if part is None else each(torch.from_numpy, part) for part in arrays))
         inputs, results = torch.tensor(numbers, dtype=torch.float32), torch.zeros(size)
 
         def compute() -> None:
+            if self._policy.training != is_update:
+                self._policy.set_training_mode(is_update)
             if parts := [part.detach().reshape(-1) for part in function(tensors, inputs.unbind(), *flags)]:
                 torch.cat(parts, out=results[: sum(map(len, parts))])
 

@@ -24,6 +24,8 @@ class Updater:
         self.internals = AlgorithmInternals(model)
         # Why the algorithm's own `train` is used, where a twin might have been.
         self._reason = reason
+        # A layer of the user's may change itself, as when it is switched to training.
+        self._has_own_layers = not has_only_stock_layers(model.policy)
         replace_methods(model, train=self._train_if_possible)
 
     def path(self) -> str:
@@ -32,6 +34,11 @@ class Updater:
 
     def current_tracer(self) -> Tracer | None:
         return None
+
+    def stop_training_mode(self) -> None:
+        """As SB3 does before a rollout. Switching is slow, and a replay leaves the mode as it is."""
+        if self._has_own_layers or self.model.policy.training:
+            self.model.policy.set_training_mode(False)
 
     def train(self, *arguments: Any, **keywords: Any) -> None:
         type(self.model).train(self.model, *arguments, **keywords)
@@ -51,8 +58,7 @@ class TracedUpdater(Updater):
 
     def __init__(self, model: BaseAlgorithm, may_be_changed: bool) -> None:
         super().__init__(model)
-        # A layer of the user's may change itself, as when it is switched to training.
-        self._may_be_changed = may_be_changed or not has_only_stock_layers(model.policy)
+        self._may_be_changed = may_be_changed or self._has_own_layers
         # None while the algorithm's own `train` is used.
         self.tracer: Any = None
         self._recordings_begun = 0
@@ -69,7 +75,7 @@ class TracedUpdater(Updater):
         return f"torch ({self.tracer.obstacle})" if self.tracer.obstacle else "traced"
 
     def train(self, *arguments: Any, **keywords: Any) -> None:
-        if self.tracer and (self._may_be_changed or not self.model.policy.training):
+        if self.tracer and self._has_own_layers:
             self.model.policy.set_training_mode(True)
         train = self.train_traced if self.current_tracer() else super().train
         train(*arguments, **keywords)
@@ -82,6 +88,7 @@ class TracedUpdater(Updater):
 
     def start_tracing(self) -> None:
         model, optimizers, obstacle = self.model, self.optimizers(), None
+        self._has_own_layers = not has_only_stock_layers(model.policy)
         trained = [parameter for optimizer in optimizers for parameter in optimizer.param_groups[0]["params"]]
         self.tracer, self._recordings_begun = None, self._recordings_begun + 1
         if any(parameter.dim() > 2 for parameter in trained):

@@ -25,6 +25,8 @@ class Exploration:
 
     def noise(self, kind: Noise, first_step: int, steps: int, afresh: bool = False) -> Sequence[np.ndarray]:
         """The policy's noise for these steps of a rollout. A draw that an earlier part of it made is held on to."""
+        if kind.shape == (0,):
+            return np.empty((steps, 0), np.float32)  # pyright: ignore[reportReturnType]
         hold = kind.hold or sys.maxsize
         first, last = first_step // hold, (first_step + steps - 1) // hold
         draws = getattr(self._replica.rng, kind.distribution)(size=(last - first + 1, *kind.shape)).astype(np.float32)

@@ -9,9 +9,24 @@ import numpy as np
 
 from ..batches import Batch, join, take
 from ..worlds.scores import Outcome
+from .actor import Weights
 
 # "cut" is by a fault. After "paused" the episode goes on, unless the stream's next segment starts another.
 Ending = Literal["terminated", "truncated", "cut", "paused"]
+
+
+class FragmentRequest(NamedTuple):
+    """What the learner asks of every stream."""
+
+    steps: int
+    weights: Weights
+    # How many steps of the same rollout came before.
+    first_step: int = 0
+    with_infos: bool = False
+    # Off-policy: for each step, the chance of a uniformly random action, which is 1 during warm-up.
+    random_chances: Sequence[float] | None = None
+    # Off-policy: the learner's ActionNoise, pickled.
+    action_noise: bytes | None = None
 
 
 class Segment(NamedTuple):
@@ -60,6 +75,10 @@ class Fragment:
             return parts[0]
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return Fragment(*map(_concatenated, columns))
+
+    def streams(self) -> np.ndarray:
+        """The stream of each step."""
+        return _stream_of_each_step(self.segments)
 
     def then(self, later: "Fragment") -> "Fragment":
         """This fragment and the next one of the same streams, as one."""

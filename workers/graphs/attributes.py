@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 import weakref
+from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,7 +24,6 @@ from ..internals.sb3_internals import builds_policy
 from ..internals.torch_internals import GLOBAL_HOOKS, has_hooks
 from ..libraries import is_stock
 
-_GONE = object()
 _PLAIN = (bool, int, float, str, type(None), np.number, np.bool_, torch.dtype, torch.device)
 # Every policy holds these, and no network computes with what changes in them.
 _EQUIPMENT = (Space, torch.optim.Optimizer)
@@ -45,15 +45,20 @@ class Attributes:
         self._mappings, self._sequences = list[Any](), list[Any]()
         self._tensors: list[torch.Tensor] = []
         self._add((network, *GLOBAL_HOOKS), "the network")
-        # Whether a layer is training changes all the time, and is set before each use.
-        self._places = [(mapping, key) for mapping in self._mappings for key in mapping if key != "training"]
         self._entries = [dict(each) for each in self._mappings]
         self._items, self._data = [list(each) for each in self._sequences], [each.data for each in self._tensors]
-        self._objects, self._numbers = self._look()
+        # Most are empty, as a layer's tables of hooks are, and a look at their size does for those.
+        self._filled = [each for each in self._mappings if each]
+        self._values = [*(each.values() for each in self._filled), *filter(None, self._sequences)]
+        # Whether a layer is training changes all the time, and is set before each use.
+        self._counts = [key != "training" for key in itertools.chain(*self._filled)]
+        self._counts += (True for _ in itertools.chain(*self._sequences))
+        self._objects, self._outline = list(self._current_objects()), self._current_outline()
 
     def are_unchanged(self) -> bool:
-        objects, numbers = self._look()
-        return numbers == self._numbers and all(map(operator.is_, objects, self._objects))
+        return self._current_outline() == self._outline and all(
+            map(operator.is_, self._current_objects(), self._objects)
+        )
 
     def restore(self) -> None:
         """Undo what the network's own code has assigned."""
@@ -67,11 +72,13 @@ class Attributes:
         for tensor, data in zip(self._tensors, self._data, strict=True):
             tensor.data = data
 
-    def _look(self) -> tuple[list[Any], list[int]]:
-        objects = [mapping.get(key, _GONE) for mapping, key in self._places]
-        objects += itertools.chain(*self._sequences)
-        sizes = map(len, itertools.chain(self._mappings, self._sequences))
-        return objects, [*sizes, *map(torch.Tensor.data_ptr, self._tensors), *map(has_hooks, self._tensors)]
+    def _current_objects(self) -> Iterator[Any]:
+        return itertools.compress(itertools.chain(*self._values), self._counts)
+
+    def _current_outline(self) -> list[Any]:
+        """Sizes, keys and the tensors' memory."""
+        outline = [*map(len, self._mappings), *map(len, self._sequences), *itertools.chain(*self._filled)]
+        return [*outline, *map(torch.Tensor.data_ptr, self._tensors), *map(has_hooks, self._tensors)]
 
     def _add(self, value: Any, name: str) -> None:
         if isinstance(value, _PLAIN + _EQUIPMENT) or id(value) in self._seen:

@@ -1,23 +1,20 @@
 """A worker in a Ray actor."""
 
 import contextlib
-import gc
 import os
 import socket
 import sys
-import threading
 import time
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from ...envs.errors import GymwireError
 from ..allocator import keep_freed_memory
-from ..tracebacks import describe_bug
-from ..worker import Worker, WorkerMethod, WorkerStatus
-from .base import POLL_S, NoRoom, Placement, PoolListener, Reply, WorkerLost, answer
-from .channel import Payload, SocketChannel, unwrap, wrap
+from ..worker import WorkerMethod, WorkerStatus
+from .base import POLL_S, NoRoom, Placement, PoolListener, Reply, WorkerLost
+from .channel import Payload, unwrap, wrap
+from .server import WorkerServer
 from .session import LearnerEnvironment, origin
 
 CLOSE_S = 5
@@ -26,10 +23,7 @@ INLINE_BYTES = 100 * 1024
 
 
 class GymwireWorker:
-    """The Ray actor around a worker.
-
-    Arguments and results cross as pickles, which is faster than Ray's serialiser and leaves arrays writable.
-    """
+    """The Ray actor around a `WorkerServer`. Ray wraps every method of this class, so none is called from within."""
 
     def __init__(self, number: int, indices: range, origin: LearnerEnvironment | None) -> None:
         if origin:
@@ -37,64 +31,25 @@ class GymwireWorker:
             os.environ.update(origin.environment)
             sys.path[:] = dict.fromkeys([*origin.path, *sys.path])
         keep_freed_memory()
-        self._worker = Worker(number, indices, self._check)
-        self._closing = self._is_interrupted = False
-        self._busy, self._telling = threading.Lock(), threading.Lock()
+        self._server = WorkerServer(number, indices)
 
     def where(self) -> str:
         return f"{socket.gethostname()} ({ray.util.get_node_ip_address()}, pid {os.getpid()})"
 
-    def call(self, method: WorkerMethod, shared: Payload, own: Payload, apart: bool = False) -> Payload:
-        with self._busy:
-            self._is_interrupted = False
-            try:
-                result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
-            except Exception as obstacle:
-                result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
-            if method is Worker.install:
-                gc.freeze()
-        status = self.status()
-        try:
-            is_plain = method is Worker.collect and bool(result) and not result[0].infos
-            reply = wrap(Reply(result, error, status), is_plain, apart)
-            if error:
-                unwrap(reply)
-        except Exception as obstacle:
-            about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
-            reply = wrap(Reply(None, GymwireError(f"A worker's {method.__name__} ended with {about}"), status))
-        return reply
+    def call(self, method: WorkerMethod, shared: Payload, own: Payload) -> Payload:
+        return self._server.call(method, shared, own)
 
     def dial(self, path: str) -> bool:
-        """Take calls over a Unix socket too."""
-
-        def serve() -> None:
-            with contextlib.closing(SocketChannel(connected, None)) as channel, contextlib.suppress(OSError):
-                while True:
-                    channel.wait(POLL_S)
-                    (method, own), shared = channel.receive()
-                    channel.send(None, self.call(method, shared, own, apart=True))
-
-        connected = socket.socket(socket.AF_UNIX)
-        connected.connect(path)
-        threading.Thread(target=serve, name="gymwire-calls", daemon=True).start()
-        return True
+        return self._server.dial(path)
 
     def status(self) -> WorkerStatus:
-        with self._telling:
-            return self._worker.status()
+        return self._server.status()
 
     def interrupt(self) -> None:
-        self._is_interrupted = True
+        self._server.interrupt()
 
     def close(self) -> WorkerStatus:
-        self._closing = True
-        self._busy.acquire(timeout=1)
-        self._worker.close()
-        return self.status()
-
-    def _check(self) -> None:
-        if self._closing or self._is_interrupted:
-            raise GymwireError("The worker was told to stop.")
+        return self._server.close()
 
 
 class RayHost:

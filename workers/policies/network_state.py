@@ -61,7 +61,7 @@ def note_as_built(network: torch.nn.Module) -> None:
 
 
 def as_array(part: Any) -> np.ndarray:
-    return part.detach().cpu().numpy() if isinstance(part, torch.Tensor) else part
+    return part.numpy(force=True) if isinstance(part, torch.Tensor) else part
 
 
 def state_of(

@@ -23,11 +23,14 @@ class ObservationPreprocessor:
         self.space = model.env.unwrapped.observation_space
         raw, seen = (by_key(allocate(space, 0)) for space in (self.space, model.observation_space))
         self._transposed = {key for key in raw if raw[key].shape != seen[key].shape}
+        self.transposes = bool(self._transposed)
         normalizer = model.get_vec_normalize_env()
         self._clip, self._epsilon = (normalizer.clip_obs, normalizer.epsilon) if normalizer else (0, 0)
 
     def transpose(self, observations: Batch) -> Batch:
         """Channels first. For arrays or tensors with any leading axes."""
+        if not self.transposes:
+            return observations
         turned = {
             key: part.swapaxes(-1, -3).swapaxes(-1, -2) if key in self._transposed else part
             for key, part in by_key(observations).items()

@@ -1,5 +1,6 @@
 """Keeping the actors equal to the learner's policy, and proving it on real observations."""
 
+import cmath
 import time
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,7 @@ from .steps import TorchPolicy
 MAX_BLOCK = 32
 # A recording costs as much as many fragments, so a policy that keeps being changed runs in torch.
 MAX_RECORDINGS = 10
-# Between two checks of the actors: seconds while nothing but SB3's own code is at work, and otherwise steps.
+# Between two checks of the actors. Layers of the user's are checked by the steps too.
 CHECK_EVERY_S, CHECK_EVERY_STEPS = 2, 512
 
 # Gives the actors a plan, if it is a new one, and says whether they then agree with the probe.
@@ -65,7 +66,8 @@ class WeightSource:
     ) -> None:
         self._model, self._recent, self._deploy, self._may_be_changed = model, recent, deploy, may_be_changed
         self._block = min(rows, MAX_BLOCK)
-        self._is_watched = may_be_changed or not has_only_stock_layers(model.policy)
+        self._has_own_layers = not has_only_stock_layers(model.policy)
+        self._is_watched = may_be_changed or self._has_own_layers
         self._predicts = not explores and is_scored_by_predict(model, recent.rows())
         self._duplicate: Any = None
         # None for a network that may depend on anything.
@@ -88,8 +90,8 @@ class WeightSource:
     def _is_check_due(self) -> bool:
         if self._may_be_changed and not self._attributes:
             return True
-        if self._is_watched:
-            return self._model.num_timesteps - self._checked_at >= CHECK_EVERY_STEPS
+        if self._has_own_layers and self._model.num_timesteps - self._checked_at >= CHECK_EVERY_STEPS:
+            return True
         return time.monotonic() - self._checked_at_s >= CHECK_EVERY_S
 
     def _publish(self) -> Weights:
@@ -158,8 +160,8 @@ class WeightSource:
             sources = self._tensors | moments
             weights = Weights([as_array(sources[name]) for name in self.plan.weight_names])
             learned = weights.arrays
-        # NaN in an action could reach a real device.
-        if any(np.isnan(part).any() for part in learned):
+        # NaN in an action could reach a real device. A sum of squares is the quickest way to find one.
+        if any(cmath.isnan(np.vdot(part, part)) for part in learned):
             raise Diverged
         return weights
 

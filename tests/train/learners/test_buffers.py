@@ -281,3 +281,10 @@ def test_stock_callbacks_keep_their_meaning(tmp_path):
     assert {file.name for file in tmp_path.glob("saved/*")} == {
         f"rl_model_{steps}_steps.zip" for steps in (40, 80, 120)
     }
+
+
+@pytest.mark.parametrize(("algo", "logged_at"), [("a2c", [200, 400, 420]), ("ppo", [140, 280, 420])])
+def test_rows_are_logged_as_often_as_the_algorithms_own_learn_does(algo, logged_at):
+    sizes = ["algo.n_steps=2"] if algo == "a2c" else ["algo.n_steps=140", "algo.batch_size=140"]
+    train("env.id=toys:Dice", f"algo={algo}", *sizes, "env.replicas=1", "steps=420", "eval.episodes=0")
+    assert [int(row["time/total_timesteps"]) for row in rows_of("run/progress.csv")] == logged_at

@@ -1,0 +1,133 @@
+"""Keeping the steps of training streams, and making a fragment of them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..batches import take
+from ..worlds.replica import Replica
+from .actor import Actor
+from .exploration import Exploration
+from .fragments import Ending, Episode, Fragment, FragmentRequest, Segment
+from .step_table import StepTable
+from .validation import refuse_bad_values
+
+
+class _EndedSegment(NamedTuple):
+    """A segment, the recurrent state before it unless that is zeros, and the slot of the observation after it."""
+
+    segment: Segment
+    first_state: np.ndarray | None
+    last_slot: int
+
+
+class SegmentWriter:
+    """A stream's consumer that keeps its steps, as segments."""
+
+    def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
+        self.replica, self.row, self._table, self._exploration = replica, row, table, Exploration(replica)
+        # The segment that is open: the steps before it, whether it starts an episode, and the state before it.
+        self._opening: tuple[int, bool, np.ndarray | None] | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget what has been handed over."""
+        self.ended, self.episodes = list[_EndedSegment](), list[Episode]()
+        self.slots, self.rewards, self.infos = list[int](), list[float](), list[dict[str, Any]]()
+
+    def follow(self, actor: Actor, request: FragmentRequest) -> None:
+        """Take the request's steps next."""
+        self._actor, self._is_masked = actor, bool(actor.plan.mask_width)
+        # Taken apart, since these are read at every step.
+        self._steps, _, self._first_step, self._with_infos, self._random_chances, action_noise = request
+        self._exploration.follow(action_noise)
+        self._step, self._noise = 0, self._exploration.noise(actor.plan.noise, self._first_step, self._steps)
+
+    def prepare_step(self) -> bool:
+        replica = self.replica
+        if not self._opening:
+            self._open_segment()
+        if replica.tally.outcome:
+            self.episodes.append(Episode(len(self.slots) - 1, replica.index, replica.tally.outcome))
+            replica.tally.outcome = None
+        self.slot = self._table.add(replica.observation)
+        if self._step == self._steps:
+            self._end_segment("paused", self.slot)
+            return False
+        self._actor.noise[self.row] = self._noise[self._step]
+        return True
+
+    def choose(self, action: Any) -> Any:
+        if self._random_chances:
+            action = self._exploration.perturb(action, self._actor.plan.action_space, self._random_chances[self._step])
+        self._table.actions[self.slot] = action
+        if self._is_masked:
+            self._table.masks[self.slot] = self._actor.masks[self.row]
+        return action
+
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        self._step += 1
+        self.slots.append(self.slot)
+        self.rewards.append(reward)
+        if self._with_infos:
+            self.infos.append(copy.deepcopy(info) if info else {})
+        if terminated or truncated:
+            success = None if info.get("is_success") is None else bool(info["is_success"])
+            last_slot = self._table.add(self.replica.observation)
+            self._end_segment("terminated" if terminated else "truncated", last_slot, success)
+            self.replica.observation = None
+
+    def lose_step(self) -> None:
+        if self._opening and self._opening[0] < len(self.slots):
+            self._end_segment("cut", self.slot)
+        else:
+            self._table.release([self.slot])
+        self._opening = None
+        # The same noise could repeat the very action that the outside choked on.
+        self._noise = self._exploration.noise(self._actor.plan.noise, self._first_step, self._steps, afresh=True)
+
+    def _open_segment(self) -> None:
+        replica, actor = self.replica, self._actor
+        if replica.observation is None:
+            replica.begin()
+        state = actor.states[self.row].copy() if replica.length and actor.plan.state_width else None
+        self._opening = len(self.slots), not replica.length, state
+
+    def _end_segment(self, ending: Ending, last_slot: int, success: bool | None = None) -> None:
+        assert self._opening
+        (first, starts_episode, state), self._opening = self._opening, None
+        segment = Segment(self.replica.index, len(self.slots) - first, starts_episode, ending, success)
+        self.ended.append(_EndedSegment(segment, state, last_slot))
+
+
+def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor) -> Fragment:
+    """All the segments that have ended. The writers and the table then no longer have them."""
+    ended, episodes, slots, rewards, infos = [], [], [], [], []
+    for writer in writers:
+        ended += writer.ended
+        episodes += writer.episodes
+        slots += writer.slots
+        rewards += writer.rewards
+        infos += writer.infos
+        writer.clear()
+    first_states = np.zeros((len(ended), actor.plan.state_width), np.float32)
+    for at, end in enumerate(ended if actor.plan.state_width else ()):
+        if end.first_state is not None:
+            first_states[at] = end.first_state
+    steps, lasts = np.array(slots, np.intp), [end.last_slot for end in ended]
+    fragment = Fragment(
+        segments=[end.segment for end in ended],
+        episodes=episodes,
+        observations=take(table.observations, steps),
+        masks=table.masks[steps],
+        actions=table.actions[steps],
+        rewards=np.array(rewards, np.float32),
+        infos=infos,
+        first_states=first_states,
+        last_observations=take(table.observations, lasts),
+    )
+    table.release(slots + lasts)
+    refuse_bad_values(fragment, actor.plan.observation_space)
+    return fragment
