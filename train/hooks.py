@@ -1,21 +1,14 @@
 """What every job does between its updates."""
 
-import logging
 import math
 import time
-from pathlib import Path
 from typing import Any
 
 from ..envs.errors import GymwireError
 from ..workers.policies.weight_source import Diverged
-from .config.settings import Settings
-from .learners.learner import Learner
 from .loop import Hook
 from .runs.logs.fault_log import FaultLog
 from .runs.recorder import RunRecorder
-from .runs.saved import archives
-from .runs.saved.rebuilding import rebuild
-from .scoring import Score, Scorer
 from .signals import StopSignals
 
 FRAMES_WITHOUT_REWARD = 1000
@@ -23,8 +16,6 @@ FRAMES_WITHOUT_REWARD = 1000
 MAX_CHECKPOINT_SHARE = 0.1
 # The same for the silence that shows, before each, that the connections are in step.
 MAX_SILENCE_SHARE = 0.02
-
-log = logging.getLogger(__name__)
 
 
 class HealthChecks(Hook):
@@ -74,38 +65,3 @@ class Checkpoints(Hook):
         now = time.monotonic()
         pause_s = max((now - started - silence_s) / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
         self._due_at = now + max(self._every_s, pause_s)
-
-
-class Evaluations(Hook):
-    """An evaluation every `eval.every` steps."""
-
-    def __init__(self, learner: Learner, scorer: Scorer, recorder: RunRecorder, settings: Settings) -> None:
-        self._learner, self._scorer, self._recorder, self._settings = learner, scorer, recorder, settings
-
-    def before_collecting(self) -> None:
-        steps, every = self._learner.model.num_timesteps, self._settings.eval.every
-        if every and steps // every > self._recorder.scores.evaluated_at // every:
-            score = self.evaluate(is_last=False)
-            if score:
-                self._learner.after_evaluation()
-                log.info(" ".join([f"Evaluation at {steps:,} steps: {score}.", *score.caveats()]))
-
-    def evaluate(self, is_last: bool) -> Score | None:
-        """None if the settings ask for no evaluation."""
-
-        def score_again(file: Path) -> Score | None:
-            try:
-                stored = rebuild(file, archives.read(file) | {"algo": self._settings.algo})
-            except GymwireError as error:
-                log.warning(f"{error}\nThis evaluation replaces it.")
-                return None
-            return self._scorer.score(stored.model, is_last)
-
-        if not self._settings.eval.episodes:
-            return None
-        with self._recorder.stopwatch.timing("evaluation"):
-            # The weights that may become the best have learned from all that came before.
-            self._recorder.confirm_pairing()
-            score = self._scorer.score(self._learner.model, is_last)
-            self._recorder.note_score(score, score_again)
-        return score

@@ -21,11 +21,11 @@ from .cluster.worlds import evaluation_borrows
 from .config.algorithm import Algorithm
 from .config.settings import Settings
 from .config.spaces_only import SpacesOnlyEnv
-from .hooks import Checkpoints, Evaluations, HealthChecks
+from .evaluations import BackgroundEvaluations, Evaluations
+from .hooks import Checkpoints, HealthChecks
 from .learners.announcer import Announcer
 from .learners.build import build_model
 from .learners.fragment_learner import FragmentLearner
-from .learners.fragment_source import FragmentSource
 from .learners.learner import Learner
 from .learners.lock_step_learner import LockStepLearner, why_lock_step
 from .learners.threads import threads_for
@@ -34,6 +34,8 @@ from .runs.logs.fault_log import FaultLog
 from .runs.recorder import RunRecorder
 from .scoring import Score, Scorer
 from .signals import Stopped, StopSignals
+from .sources.even_source import EvenSource
+from .sources.free_source import FreeSource
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,9 @@ class Job:
 
             learner = self._learner(model, recent)
             scorer = Scorer(pool, settings, recorder.scores.unit, recent, borrows)
-            evaluations = Evaluations(learner, scorer, recorder, settings)
+            evaluations = (BackgroundEvaluations if settings.pace == "free" else Evaluations)(
+                learner, scorer, recorder, settings
+            )
             checkpoints = Checkpoints(recorder, settings.checkpoint.every_s)
             hooks = [HealthChecks(model, self.faults, self.signals), evaluations, checkpoints, *more_hooks(learner)]
             try:
@@ -102,11 +106,13 @@ class Job:
             log.warning(f"{self.algorithm.name} ignores the env's action mask. With algo=maskable_ppo, it holds.")
 
     def _learner(self, model: Any, recent: RecentObservations) -> Learner:
-        recorder = self.recorder
+        recorder, is_free = self.recorder, self.settings.pace == "free"
         if reason := why_lock_step(model, recent):
+            if is_free:
+                raise GymwireError(f"This run needs pace=even, since its replicas must step together: {reason}.")
             return LockStepLearner(model, self.callbacks, reason, recent, recorder.log_episode)
         is_observed = bool(self.callbacks) or not is_stock(type(model))
-        source = FragmentSource(model, self.pool, recent, recorder.stopwatch, is_observed)
+        source = (FreeSource if is_free else EvenSource)(model, self.pool, recent, recorder.stopwatch, is_observed)
         announcer = Announcer(model, recorder.scores.unit, recorder.log_episode)
         return FragmentLearner(model, self.callbacks, source, announcer, self.settings.traced)
 

@@ -16,6 +16,7 @@ from ..envs.recipe import EnvRecipe
 from ..envs.spaces.schema import Schema, schema_of
 from ..workers.acting.actor import Actor, ActorPlan, Weights
 from ..workers.acting.probe import Probe
+from ..workers.policies.probing import ActingStyle
 from ..workers.policies.weight_source import WeightSource
 from .runs.locating import policy_file
 from .runs.project import enter_project
@@ -59,7 +60,7 @@ class Policy:
 
     def __init__(self, rebuilt: Rebuilt, recipe: EnvRecipe | None, has_stateful_mask: bool) -> None:
         self.model, self._fitted = rebuilt.model, rebuilt.fitted
-        weights = WeightSource(self.model, 1, rebuilt.recent, self._deploy).weights()
+        weights = WeightSource(self.model, ActingStyle(), rebuilt.recent, self._deploy).weights()
         self._actor.load(weights)
         self._actor.noise[:] = 0
         self._mask_layout = MaskLayout(self._fitted.env.action_space) if self._actor.plan.mask_width else None

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from ..workers.acting.actor import Weights
 from ..workers.acting.eval_episodes import MAX_TRIES, EvalEpisode
 from ..workers.acting.evaluator import EvalTerms
-from ..workers.policies.probing import RecentObservations
+from ..workers.policies.probing import ActingStyle, RecentObservations
 from ..workers.policies.weight_source import WeightSource
 from ..workers.pool import Pool
 from ..workers.worker import Worker
@@ -106,6 +106,12 @@ class Scorer:
         terms = EvalTerms(step_limit(self.settings), self.borrows, is_last)
         return Score(self.pool.evaluate(self._deploy(model), self.settings.eval.seeds(), terms), self.unit)
 
+    def score_meanwhile(self, model: Any) -> Generator[bool, None, Score]:
+        """The model as it is at the first `next`, while training goes on."""
+        terms = EvalTerms(step_limit(self.settings), self.borrows)
+        episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self.settings.eval.seeds(), terms)
+        return Score(episodes, self.unit)
+
     def film(self, model: Any) -> bytes | None:
         """An MP4 of the first seed's episode, or None if the env does not render."""
         arguments = self._deploy(model), step_limit(self.settings)
@@ -113,4 +119,6 @@ class Scorer:
 
     def _deploy(self, model: Any) -> Weights:
         """To actors that take one observation at a time, so that no score depends on how the replicas are grouped."""
-        return WeightSource(model, 1, self.recent, functools.partial(self.pool.deploy, "evaluation")).weights()
+        return WeightSource(
+            model, ActingStyle(), self.recent, functools.partial(self.pool.deploy, "evaluation")
+        ).weights()

@@ -1,7 +1,8 @@
 """All the workers of a run."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -9,9 +10,11 @@ import numpy as np
 
 from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
 from .acting.actor import ActorPlan, Weights
+from .acting.collector import Collected
 from .acting.eval_episodes import EvalEpisode
 from .acting.evaluator import EvalTerms
 from .acting.fragments import Fragment, FragmentRequest
+from .acting.free_collector import Delivery, Order
 from .acting.probe import Probe
 from .acting.scheduler import TimeSpent
 from .acting.validation import bad_observation
@@ -131,10 +134,14 @@ class Pool:
             self._actor_plans[role] = plan
         return all(self.call(Worker.agrees, role, weights, probe))
 
-    def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
-        """A fragment of all replicas, and where the average worker's time went."""
-        fragments, times = zip(*self.call(Worker.collect, request), strict=True)
-        return Fragment.merge(fragments), TimeSpent(*(sum(part) / len(part) for part in zip(*times, strict=True)))
+    def collect(self, request: FragmentRequest) -> Collected:
+        """A fragment of all replicas, with the times of the average worker."""
+        fragments, times, seconds = zip(*self.call(Worker.collect, request), strict=True)
+        return Collected(Fragment.merge(fragments), TimeSpent.mean(times), [each for part in seconds for each in part])
+
+    def trade(self, order: Order, allowances: Sequence[int]) -> list[Delivery]:
+        """With `pace=free`. Each worker has an allowance of its own."""
+        return self.call(Worker.trade, order, own={number: (each,) for number, each in enumerate(allowances)})
 
     def confirm_pairing(self) -> None:
         """Raise `UnaskedFrame` unless every open connection's replies have answered their own requests."""
@@ -150,13 +157,21 @@ class Pool:
             self._exchange(Worker.confirm_pairing, (), everyone, self._silence_s, lambda _, loss: loss)
 
     def evaluate(self, weights: Weights, seeds: Sequence[int], terms: EvalTerms) -> list[EvalEpisode]:
-        """Which replica plays a seed does not depend on the number of workers."""
-        own = {
-            number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
-            for number, shard in enumerate(self.shards)
-        }
-        shares = self.call(Worker.evaluate, weights, terms, own=own, setup=True)
-        return sorted((episode for episodes in shares for episode in episodes), key=lambda episode: episode.seed)
+        return _by_seed(self.call(Worker.evaluate, weights, terms, own=self._shares_of(seeds), setup=True))
+
+    def evaluate_meanwhile(
+        self, weights: Weights, seeds: Sequence[int], terms: EvalTerms
+    ) -> Generator[bool, None, list[EvalEpisode]]:
+        """The same while training goes on. Each `next` asks the workers once, and gives True if some go on."""
+        # The learner goes on changing the arrays.
+        weights, waiting, shares = copy.deepcopy(weights), self._shares_of(seeds), []
+        while True:
+            replies = self.call(Worker.evaluate_meanwhile, weights, terms, own=waiting, setup=True)
+            shares += (reply for reply in replies if reply is not None)
+            waiting = dict(each for each, reply in zip(waiting.items(), replies, strict=True) if reply is None)
+            if not waiting:
+                return _by_seed(shares)
+            yield True
 
     def on_envs(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for each of these replicas. An `EnvCall` is made again on any env that replaces theirs."""
@@ -212,6 +227,13 @@ class Pool:
         hosts, self._hosts = self._hosts, []
         for host in hosts:
             host.close()
+
+    def _shares_of(self, seeds: Sequence[int]) -> dict[int, tuple[Any, ...]]:
+        """Each worker's seeds, by row. Which replica plays a seed does not depend on the number of workers."""
+        return {
+            number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
+            for number, shard in enumerate(self.shards)
+        }
 
     def _exchange(
         self,
@@ -290,3 +312,7 @@ class Pool:
                     raise
         self._set_up([number])
         self._listener.listen(WorkerStatus(moved={number: self.places[number]}))
+
+
+def _by_seed(shares: Sequence[list[EvalEpisode]]) -> list[EvalEpisode]:
+    return sorted((episode for episodes in shares for episode in episodes), key=lambda episode: episode.seed)

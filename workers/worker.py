@@ -1,9 +1,10 @@
 """A worker: a range of replicas, and all that the learner can ask of them. It knows nothing of Ray."""
 
 import contextlib
+import functools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,12 +12,15 @@ from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault
 from .acting.actor import Actor, ActorPlan, Weights
-from .acting.collector import Collector
+from .acting.background import BackgroundEvaluation
+from .acting.collector import Collected, Collector
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
-from .acting.fragments import Fragment, FragmentRequest
+from .acting.fragments import FragmentRequest
+from .acting.free_collector import Delivery, FreeCollector, Order
+from .acting.jobs import Supervisor
 from .acting.probe import Probe
-from .acting.scheduler import Scheduler, TimeSpent
+from .acting.scheduler import CHECK_EVERY_S, Scheduler
 from .batches import Batch
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
@@ -26,6 +30,9 @@ from .worlds.replica import Fault, Replica
 from .worlds.simulators import Simulator
 from .worlds.spec import ReplicaSpec
 from .worlds.stack import noting_connects
+
+# How long closing waits for an evaluation to let go of its envs.
+CANCEL_S = 2
 
 # Each has an actor of its own.
 Role = Literal["training", "evaluation"]
@@ -58,7 +65,11 @@ class Worker:
         self._simulators: list[Simulator] = []
         self._faults: deque[Fault] = deque()
         self._output: dict[str, str] = {}
-        self._scheduler = Scheduler(False, indices.start, check)
+        self._supervisor = Supervisor(indices.start, self._supervise)
+        self._scheduler = Scheduler(False, self._supervisor)
+        self._collector: Collector | None = None
+        self._free: FreeCollector | None = None
+        self._background: BackgroundEvaluation | None = None
         self._has_reward = False
         self._actors: dict[Role, Actor] = {}
         self._is_connected: bool | None = None
@@ -67,12 +78,12 @@ class Worker:
     def start(self, spec: ReplicaSpec, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
         """Launch the simulators and build the envs. Typed envs do not connect yet, unless they have calls to repeat."""
         self._spec, recipe = spec, spec.recipe
-        self._scheduler = Scheduler(bool(recipe.typed_class() or recipe.is_threaded()), self.indices.start, self._check)
+        self._scheduler = Scheduler(bool(recipe.typed_class() or recipe.is_threaded()), self._supervisor)
         shared = self._launch(self.number, f"worker-{self.number}") if recipe.launch_per == "worker" else None
         self.replicas = [self._replica(spec, index, shared, f"replica-{index}") for index in self.indices]
         for replica, journal in zip(self.replicas, journals, strict=False):
             replica.journal = journal
-        self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of)
+        self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of, self._lending)
         self._map(Replica.ready, self.replicas)
         return self.replicas[0].env.observation_space, self.replicas[0].env.action_space
 
@@ -92,31 +103,69 @@ class Worker:
 
     def install(self, role: Role, plan: ActorPlan) -> None:
         old, new = self._actors.get(role), Actor(plan, len(self.indices))
+        if role == "training":
+            self._pause(self.indices)
         if old and old.states.shape == new.states.shape:
             # The episodes go on.
             new.states[:] = old.states
         self._actors[role] = new
-        if role == "training" and old:
-            self._collector.actor = new
-        elif role == "training":
-            self._collector = Collector(self.replicas, self._scheduler, new)
+        if role == "training" and (collector := self._collector or self._free):
+            collector.actor = new
 
     def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
+        if self._free:
+            return self._scheduler.among_jobs(self._actors[role].agrees, weights, probe)
         return self._actors[role].agrees(weights, probe)
 
-    def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
-        fragment, times = self._collector.collect(request)
-        self._has_reward = self._has_reward or bool(fragment.rewards.any())
-        return fragment, times
+    def collect(self, request: FragmentRequest) -> Collected:
+        self._collector = self._collector or Collector(self.replicas, self._scheduler, self._actors["training"])
+        collected = self._collector.collect(request)
+        self._has_reward = self._has_reward or bool(collected.fragment.rewards.any())
+        return collected
+
+    def trade(self, order: Order, allowance: int) -> Delivery:
+        """Collecting with `pace=free`, which goes on after the call."""
+        among_jobs = self._scheduler.among_jobs
+        free = self._free = self._free or among_jobs(
+            FreeCollector, self.replicas, self._scheduler, self._actors["training"]
+        )
+        delivery = among_jobs(free.trade, order, allowance)
+        self._has_reward = self._has_reward or bool(delivery.fragment.rewards.any())
+        return delivery
+
+    def work_until(self, is_called: Callable[[], bool]) -> None:
+        """For the worker's host to call between two calls."""
+        if self._free:
+            self._free.work_until(is_called)
 
     def confirm_pairing(self) -> None:
-        self._map(Replica.confirm_pairing, self.replicas)
+        if self._free:
+            self._free.confirm_pairing()
+        else:
+            self._map(Replica.confirm_pairing, self.replicas)
 
     def evaluate(self, weights: Weights, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
         """`seeds` by row."""
         self._actors["evaluation"].load(weights)
+        if self._free and terms.is_last:
+            self._scheduler.among_jobs(self._free.end, True)
+        elif self._process_settings.have_changed():
+            self._pause(self.indices)
         with self._process_settings.undone():
             return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
+
+    def evaluate_meanwhile(self, *arguments: Any) -> list[EvalEpisode] | None:
+        """`evaluate`, while training goes on. Call it again until it gives the episodes."""
+        if not self._background:
+            # Envs that never wait leave no time to share, and training must not see the settings undone.
+            if not self._scheduler.overlapped or self._process_settings.have_changed():
+                return self.evaluate(*arguments)
+            self._background = BackgroundEvaluation(functools.partial(self.evaluate, *arguments))
+            self._background.start()
+        if not self._background.has_ended():
+            return None
+        ended, self._background = self._background, None
+        return ended.episodes()
 
     def prepare_lending(self) -> None:
         self._evaluator.note_fingerprints()
@@ -173,6 +222,10 @@ class Worker:
             self._is_connected = replica.ready().is_connected() or self._connects_to_reset(replica)
         return self._is_connected
 
+    def overlaps(self) -> bool:
+        """Whether the envs wait, and their waits overlap."""
+        return self._scheduler.overlapped
+
     def is_typed(self) -> bool:
         """Also where `env.id` names a function that returns a typed Env's adapter."""
         return bool(self.replicas[0].ready().typed)
@@ -209,11 +262,16 @@ class Worker:
 
     def apply(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for some of this worker's replicas. Its exceptions reach the caller as they are."""
+        self._pause(indices)
         return [function(self.replicas[index - self.indices.start].ready().env) for index in indices]
 
     def call_envs(self, call: EnvCall, indices: Sequence[int]) -> list[Any]:
         """The same for a call that may change the envs."""
         replicas = [self.replicas[index - self.indices.start] for index in indices]
+        stacks = [replica.stack for replica in replicas if replica.stack]
+        if call.is_pure() and len(stacks) == len(replicas):
+            return [stack.run(call) for stack in stacks]
+        self._pause(indices)
         with self._process_settings.noting(replicas[0].ready().classes() if call.may_change_env() else ()):
             return [replica.call(call) for replica in replicas]
 
@@ -227,14 +285,36 @@ class Worker:
         )
         stack = self.replicas[0].stack if self.replicas else None
         is_stateful = bool(stack and stack.typed and stack.typed.has_stateful_mask)
-        return WorkerStatus(faults, output, self._scheduler.beats, self._has_reward, has_stateful_mask=is_stateful)
+        return WorkerStatus(faults, output, self._supervisor.beats, self._has_reward, has_stateful_mask=is_stateful)
 
     def close(self) -> None:
         try:
+            if self._background:
+                self._background.cancel()
+                self._background.has_ended(CANCEL_S)
+            if self._free:
+                self._scheduler.among_jobs(self._free.end, False)
             for replica in self.replicas:
                 replica.close()
         finally:
             self._stop_simulators(self._simulators)
+
+    def _supervise(self) -> None:
+        """What would end the learner's current call must not end an evaluation that outlasts it."""
+        if self._background and not self._background.has_ended():
+            self._background.check()
+        else:
+            self._check()
+
+    def _pause(self, indices: Iterable[int]) -> None:
+        """Until the next trade, nothing else uses these replicas."""
+        while self._background and not self._background.has_ended(CHECK_EVERY_S):
+            self._check()
+        if self._free:
+            self._scheduler.among_jobs(self._free.pause, [index - self.indices.start for index in indices])
+
+    def _lending(self, row: int) -> contextlib.AbstractContextManager[None]:
+        return self._free.lending(row) if self._free else contextlib.nullcontext()
 
     def _connects_to_reset(self, replica: Replica) -> bool:
         with noting_connects() as addresses:
@@ -270,7 +350,7 @@ class Worker:
 
     def _report(self, fault: Fault) -> None:
         self._faults.append(fault)
-        self._scheduler.beats += 1
+        self._supervisor.beats += 1
 
     def _launch(self, index: int, name: str) -> Simulator | None:
         if not self._spec.recipe.launch:

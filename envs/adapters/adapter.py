@@ -122,6 +122,10 @@ class ConnectedEnv(gymnasium.Env):
             self._unasked = error
             raise
 
+    def is_seen_in_step(self) -> bool:
+        """While it waits for the outside: whether that wait alone has shown what `confirm_pairing` would."""
+        return not self._unasked and (not self._pairing or self._pairing.has_waited_in_silence(self.timeout_s))
+
     def compare_legal_actions_with(self, build: Callable[[], Env]) -> None:
         """Find out whether an Env that has seen no episode, as a loaded policy's has not, allows the same actions."""
         self._unconnected_env, self._comparisons_left = functools.cache(build), MAX_COMPARED_MASKS

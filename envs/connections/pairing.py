@@ -7,6 +7,7 @@ is still on its way. So a connection that stays silent for longer than a reply t
 import asyncio
 import contextlib
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,6 +20,16 @@ from .early_read import EarlyRead
 QUIET_S = 0.1
 # A `read` that answers this often without a request, or for this long, makes frames up and has no queue to shift.
 ENDLESS_READS, ENDLESS_S = 32, 2
+# After this many steps, a reply that is still on its way is not a reset's, which may be much slower.
+STEPS_PAST_RESET = 8
+
+
+@dataclass
+class _SlowestReply:
+    """The longest wait since the last confirmation, and before that one."""
+
+    latest_s: float = 0
+    earlier_s: float = 0
 
 
 class Pairing:
@@ -41,7 +52,8 @@ class Pairing:
         # Since the latest reply.
         self.was_read_early = False
         self._surplus_reads, self._reply = 0, None
-        self._slowest_s = self._earlier_slowest_s = self._asked_at = 0.0
+        self._step_times, self._reset_times = _SlowestReply(), _SlowestReply()
+        self._asked_at, self._steps_since_reset = 0.0, 0
         # None while nothing has been read since the last confirmation.
         self._answered_at: float | None = None
 
@@ -50,7 +62,9 @@ class Pairing:
 
     def answered(self, is_reset: bool) -> None:
         self._answered_at, self.was_read_early = time.monotonic(), False
-        self._slowest_s = max(self._slowest_s, self._answered_at - self._asked_at)
+        times = self._reset_times if is_reset else self._step_times
+        times.latest_s = max(times.latest_s, self._answered_at - self._asked_at)
+        self._steps_since_reset = 0 if is_reset else self._steps_since_reset + 1
         # A reset may read a greeting too.
         if self._surplus_reads and not is_reset:
             self._applies = False
@@ -63,26 +77,39 @@ class Pairing:
         """A greeting that came late was just taken for the first reply. If so, the real one arrives now."""
         if self._inbox:
             # The first reply may have waited for a program to start, and says nothing about the later ones.
-            self._slowest_s = 0.0
+            self._reset_times.latest_s = 0.0
         await self.confirm(timeout_s)
-        self._earlier_slowest_s = 0.0
+        self._reset_times.earlier_s = 0.0
+
+    def has_waited_in_silence(self, timeout_s: float) -> bool:
+        """Whether the request that is under way has gone unanswered for as long as `confirm` would wait."""
+        if not self._applies or self._answered_at is None:
+            return True
+        is_unanswered = self._surplus_reads < 0 and not self.has_frame()
+        return is_unanswered and time.monotonic() - self._answered_at > self._silence_s(timeout_s, QUIET_S)
 
     async def confirm(self, timeout_s: float, quiet_s: float = QUIET_S) -> bool:
         """Wait for the silence, or raise `UnaskedFrame`. Returns False if the other side has hung up instead."""
         if not self._applies or self._surplus_reads < 0:
             return True
-        silence_s = min(quiet_s + 2 * max(self._slowest_s, self._earlier_slowest_s), timeout_s)
+        silence_s = self._silence_s(timeout_s, quiet_s)
         if self._answered_at is not None:
             remaining_s = max(self._answered_at + silence_s - time.monotonic(), 0.01)
             await (asyncio.sleep(remaining_s) if self._inbox else self._early.wait(remaining_s))
             self.was_read_early = not self._inbox
-            self._answered_at, self._earlier_slowest_s, self._slowest_s = None, self._slowest_s, 0.0
+            self._answered_at = None
+            for times in (self._step_times, self._reset_times):
+                times.earlier_s, times.latest_s = times.latest_s, 0.0
         if self.has_frame():
             await self._judge((self._early.frames() or self._connection.unread)[0], silence_s)
         return not (self._inbox.has_failed() if self._inbox else self._early.has_failed)
 
     def close(self) -> None:
         self._early.cancel()
+
+    def _silence_s(self, timeout_s: float, quiet_s: float) -> float:
+        kinds = [self._step_times] + [self._reset_times] * (self._steps_since_reset < STEPS_PAST_RESET)
+        return min(quiet_s + 2 * max(max(times.latest_s, times.earlier_s) for times in kinds), timeout_s)
 
     async def _counted_send(self, data: Frame) -> None:
         self._surplus_reads -= 1

@@ -40,12 +40,17 @@ def wrong_rows(
     after: np.ndarray,
     terminated: np.ndarray,
     ended: np.ndarray,
+    order: Literal["episodes", "runs", "none"] = "episodes",
 ) -> np.ndarray:
-    """Which transitions, given as [step, replica] arrays, break the ledger's rules or do not join up."""
+    """Which transitions, given as [step, column] arrays, break the ledger's rules or do not join up.
+
+    `order` says what a column holds: whole episodes, runs that may begin anywhere in one, or steps in no order.
+    """
     episode, step, _ = np.moveaxis(before, -1, 0)
     is_last = step == STEPS - 1
     right = (after == np.stack([episode, step + 1, choices], -1)).all(-1)
     right &= np.abs(rewards - (choices + step / 100)) < 1e-4
     right &= (terminated == (is_last & (episode % 2 == 0))) & (ended | ~is_last)
-    right[:-1] &= np.where(ended[:-1], step[1:] == 0, (after[:-1] == before[1:]).all(-1))
+    if order != "none":
+        right[:-1] &= np.where(ended[:-1], (step[1:] == 0) | (order == "runs"), (after[:-1] == before[1:]).all(-1))
     return ~right

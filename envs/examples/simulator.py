@@ -1,4 +1,4 @@
-"""A WebSocket simulator of the cartpole and ledger tasks, with delays and faults on request.
+"""A WebSocket simulator of a few small tasks, with delays and faults on request.
 
 Each connection has its own world. It listens on loopback and prints `ready PORT`.
 """
@@ -18,27 +18,54 @@ from .ledger import STEPS
 
 # The spread of the log-normal delay.
 SIGMA = 0.6
+SLOWNESS = 4
 
 
-class CartPoleWorld:
-    """One connection's CartPole."""
+class GymnasiumWorld:
+    """One connection's copy of a Gymnasium env, whose observation is sent as the `FIELDS`."""
+
+    ID: str
+    TAG: str
+    FIELDS: tuple[str, ...]
 
     def __init__(self) -> None:
-        self.env = gymnasium.make("CartPole-v1", disable_env_checker=True)
+        self.env = gymnasium.make(self.ID, disable_env_checker=True)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if request["action_type"] == "env.reset":
-            state, reward, terminated, truncated = self.env.reset(seed=request["seed"])[0], 0.0, False, False
+            self.state, reward, terminated, truncated = self.env.reset(seed=request["seed"])[0], 0.0, False, False
         else:
-            state, reward, terminated, truncated, _ = self.env.step(int(request["direction"] == "right"))
-        frame = dict(zip(("x", "x_dot", "theta", "theta_dot"), state.tolist(), strict=True))
-        return {
-            "observe_type": "cartpole.state",
-            **frame,
-            "reward": reward,
-            "terminated": terminated,
-            "truncated": truncated,
-        }
+            self.state, reward, terminated, truncated, *_ = self.step(request)
+        frame = {"observe_type": self.TAG, **dict(zip(self.FIELDS, self.state.tolist(), strict=True))}
+        return frame | {"reward": reward, "terminated": terminated, "truncated": truncated}
+
+    def step(self, request: dict[str, Any]) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class CartPoleWorld(GymnasiumWorld):
+    """One connection's CartPole."""
+
+    ID, TAG, FIELDS = "CartPole-v1", "cartpole.state", ("x", "x_dot", "theta", "theta_dot")
+
+    def step(self, request: dict[str, Any]) -> tuple[Any, ...]:
+        return self.env.step(int(request["direction"] == "right"))
+
+
+class TreadmillWorld(CartPoleWorld):
+    """CartPole's messages with nothing to learn, so that episodes stay 200 steps long on average."""
+
+    def step(self, request: dict[str, Any]) -> tuple[Any, ...]:
+        return self.state, 1.0, random.random() < 1 / 200, False
+
+
+class PendulumWorld(GymnasiumWorld):
+    """One connection's Pendulum."""
+
+    ID, TAG, FIELDS = "Pendulum-v1", "pendulum.state", ("cos", "sin", "speed")
+
+    def step(self, request: dict[str, Any]) -> tuple[Any, ...]:
+        return self.env.step([request["torque"]])
 
 
 class LedgerWorld:
@@ -56,22 +83,27 @@ class LedgerWorld:
         return {"observe_type": "ledger.entry", **self.entry, "reward": reward, ending: self.entry["step"] == STEPS}
 
 
+WORLDS = {"cartpole": CartPoleWorld, "treadmill": TreadmillWorld, "pendulum": PendulumWorld, "ledger": LedgerWorld}
+
+
 class Session(WSListener):
     """One connection, with its delays and faults."""
 
+    numbers = itertools.count(1)
+
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
-        self.world = CartPoleWorld() if options.task == "cartpole" else LedgerWorld()
+        self.options, self.world = options, WORLDS[options.task]()
+        is_slow = options.slow_every and next(self.numbers) % options.slow_every == 0
+        self.latency_s = options.latency_ms / 1000 * (SLOWNESS if is_slow else 1)
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
         if frame.msg_type == WSMsgType.CLOSE:
             transport.disconnect()
         elif frame.msg_type == WSMsgType.TEXT:
-            options = self.options
-            reply = to_json(self.world.answer(from_json(frame.get_payload_as_bytes())))
-            delay_s = options.latency_ms and options.latency_ms / 1000 * random.lognormvariate(
-                -SIGMA * SIGMA / 2, SIGMA
-            )
+            options, request = self.options, from_json(frame.get_payload_as_bytes())
+            reply = to_json(self.world.answer(request))
+            delay_s = self.latency_s and self.latency_s * random.lognormvariate(-SIGMA * SIGMA / 2, SIGMA)
+            delay_s += options.reset_ms / 1000 * (request["action_type"] == "env.reset")
             delay_s += options.stall_s * (random.random() < options.stall)
             if delay_s:
                 asyncio.get_running_loop().call_later(delay_s, self.deliver, transport, reply)
@@ -93,9 +125,13 @@ async def serve(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["cartpole", "ledger"])
+    parser.add_argument("task", choices=WORLDS)
     parser.add_argument("--port", type=int, default=0, help="default: any free one")
     parser.add_argument("--latency-ms", type=float, default=0, help="the mean delay of a reply")
+    parser.add_argument("--reset-ms", type=float, default=0, help="how much longer a reset takes")
+    parser.add_argument(
+        "--slow-every", type=int, default=0, help=f"one connection in so many is {SLOWNESS} times slower"
+    )
     parser.add_argument("--drop", type=float, default=0, help="the share of replies that cut the connection instead")
     parser.add_argument("--garble", type=float, default=0, help="the share of replies that lose their second half")
     parser.add_argument("--stall", type=float, default=0, help="the share of replies that come --stall-s late")

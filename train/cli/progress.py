@@ -1,6 +1,7 @@
 """What `train` prints while a job runs."""
 
 import datetime
+import math
 import sys
 import time
 
@@ -10,12 +11,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from ...workers.hosts.session import inside_ray_job
 from ..job import Job
+from ..learners.fragment_learner import FragmentLearner
 from ..learners.learner import Learner
+from ..learners.threads import count_cores
 from ..loop import Hook
+from ..sources.advice import advise
 from .display import counts_by_kind, say
 
 LINE_EVERY_S = 5
+# By then the first recordings no longer weigh much.
+ADVICE_AFTER_S = 5
 
 
 class ProgressDisplay:
@@ -75,10 +82,25 @@ class ProgressReport(Hook):
             per = "transition" if model.gradient_steps < 0 or unit.value == "step" else "episode"
             say(f"  {ratio:g} updates per {per} (algo.gradient_steps={model.gradient_steps})")
         self._display = ProgressDisplay(model.num_timesteps, job.settings.steps)
+        self._started, self._has_advised = time.monotonic(), False
+        self._earlier_evaluation_s = job.recorder.stopwatch.so_far()["evaluation"]
 
     def before_collecting(self) -> None:
         if self._model.num_timesteps > self._first_step and self._display and self._display.is_due():
             self._show(self._display)
+
+    def after_updating(self) -> None:
+        elapsed_s = time.monotonic() - self._started
+        if self._has_advised or elapsed_s < ADVICE_AFTER_S or not isinstance(self._learner, FragmentLearner):
+            return
+        self._has_advised, job = True, self._job
+        # On a cluster, the workers may have any cores.
+        cores = math.inf if job.settings.ray.address or inside_ray_job() else count_cores()
+        paused_s = job.recorder.stopwatch.so_far()["evaluation"] - self._earlier_evaluation_s
+        for line in advise(
+            self._learner.source.record, elapsed_s - paused_s, job.pool.replicas, len(job.pool.shards), cores
+        ):
+            say(line)
 
     def after_training(self) -> None:
         if self._display:

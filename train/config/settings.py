@@ -1,7 +1,7 @@
 """Every setting, with its type, default and meaning."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticUndefined
@@ -66,6 +66,9 @@ class Settings(Section):
     steps: int = Field(default=100_000, ge=1, description="environment steps to train for, in whole rollouts")
     seed: int = Field(default=0, ge=0, lt=2**32, description="seeds the policy, the replicas and their exploration")
     normalize: bool = Field(default=False, description="normalise observations and rewards, as SB3's VecNormalize does")
+    pace: Literal["even", "free"] = Field(
+        default="even", description="even: repeatable, with as many steps from each replica; free: nobody waits"
+    )
     device: str = Field(default="auto", description="the learner's device: auto, cpu, cuda or cuda:N")
     traced: bool = Field(
         default=True, description="replay a recording of each update where that is faster than SB3's own"

@@ -11,7 +11,7 @@ from ...workers.acting.fragments import Episode
 from ...workers.batches import take
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.worlds.scores import ScoreUnit, add_episode
-from .rollout import Rollout
+from ..sources.rollout import Rollout
 
 # Is told each finished episode, and the run's step count at its end.
 LogEpisode = Callable[[int, Episode], None]
@@ -28,19 +28,19 @@ class Announcer:
         """For when no callback is there to be told."""
         before = self._model.num_timesteps
         for step in sorted(rollout.ends.keys() | rollout.episodes.keys()):
-            self._model.num_timesteps = before + step * rollout.replicas
+            self._model.num_timesteps = before + step * rollout.columns
             self.count(rollout, step)
-        self._model.num_timesteps = before + rollout.steps * rollout.replicas
+        self._model.num_timesteps = before + rollout.steps * rollout.columns
 
     def count(self, rollout: Rollout, step: int) -> list[tuple[int, dict[str, Any]]]:
-        """One step of every replica. Returns the replica and the Monitor entry of each episode that it ended."""
+        """One step of every column. Returns the column and the Monitor entry of each episode that it ended."""
         model, entries = self._model, []
         assert model.ep_info_buffer is not None and model.ep_success_buffer is not None
-        model.num_timesteps += rollout.replicas
+        model.num_timesteps += rollout.columns
         for episode in rollout.episodes.get(step, ()):
             entry = self._unit.monitor_entry(episode.outcome, time.time() - model.start_time / 1e9)
             model.ep_info_buffer.append(entry)
-            entries.append((episode.stream, entry))
+            entries.append((episode.row // rollout.steps, entry))
             self._log_episode(model.num_timesteps, episode)
         for end in rollout.ends.get(step, ()):
             if end.segment.success is not None:
@@ -52,12 +52,12 @@ class Announcer:
     ) -> bool:
         """Count one step, and show it to the callbacks. Returns False if one says stop."""
         model = self._model
-        for replica, entry in self.count(rollout, step):
-            add_episode(infos[replica], dict(entry))
+        for column, entry in self.count(rollout, step):
+            add_episode(infos[column], dict(entry))
         if normalizer := model.get_vec_normalize_env():
-            normalizer.old_obs, normalizer.old_reward = take(rollout.raw_timeline, step + 1), rollout.raw_rewards[step]
+            normalizer.old_obs, normalizer.old_reward = rollout.shown_after(step, raw=True), rollout.raw_rewards[step]
         self._internals.last_observations = take(rollout.seen_timeline, step)
-        row = {"new_obs": take(rollout.seen_timeline, step + 1), "rewards": rollout.rewards[step]}
+        row = {"new_obs": rollout.shown_after(step), "rewards": rollout.rewards[step]}
         row |= {"dones": rollout.dones[step], "infos": infos}
         callback.update_locals({"self": model, "env": model.env, **row, **more_locals})
         return callback.on_step()

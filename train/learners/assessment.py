@@ -13,7 +13,7 @@ from ...workers.batches import Batch, by_key, count_rows, each, take
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.libraries import is_stock
 from ...workers.policies.steps import lstm_state
-from .rollout import Rollout
+from ..sources.rollout import MixedRollout, Rollout
 from .tracing import Tracer
 
 # Observation values per forward pass: large enough to be fast, small enough to stay in the cache.
@@ -24,10 +24,10 @@ CHUNK_ROWS = 2048
 class Assessment(NamedTuple):
     """What an on-policy buffer holds beside the steps themselves."""
 
-    # By step and replica.
+    # By step and column.
     values: np.ndarray
     log_probs: np.ndarray
-    # Of what follows each replica's last step, and each of the rollout's `truncations()`.
+    # Of what follows each column's last step, and each of the rollout's `truncations`.
     last_values: np.ndarray
     truncation_values: np.ndarray
     # A recurrent policy's, before each step and after the last.
@@ -58,10 +58,10 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     is_one_pass = is_stock(type(policy)) or all(
         is_stock(getattr(type(policy), name)) for name in ("forward", "predict_values", "evaluate_actions")
     )
-    following = take(seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations())])
+    following = take(seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations)])
     count = steps + count_rows(following)
     # Chunks of one size for the whole run, so that one recording serves them all.
-    usual_count, row_values = steps + 2 * rollout.replicas, sum(part[0].size for part in by_key(following).values())
+    usual_count, row_values = steps + 2 * rollout.columns, sum(part[0].size for part in by_key(following).values())
     size = math.ceil(usual_count / math.ceil(usual_count / min(max(CHUNK_VALUES // row_values, 1), CHUNK_ROWS)))
 
     def padded(*parts: np.ndarray) -> np.ndarray:
@@ -96,42 +96,61 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     if not is_one_pass:
         with torch.no_grad():
             values[steps:count] = policy.predict_values(obs_as_tensor(following, model.device)).flatten().cpu().numpy()
-    of_steps, last_values = values[:steps], values[steps : steps + rollout.replicas]
-    truncation_values = values[steps + rollout.replicas : count]
+    of_steps, last_values = values[:steps], values[steps : steps + rollout.columns]
+    truncation_values = values[steps + rollout.columns : count]
     return Assessment(rollout.by_step(of_steps), rollout.by_step(log_probs[:steps]), last_values, truncation_values, [])
 
 
 @torch.no_grad()
 def assess_recurrent(model: OnPolicyAlgorithm, rollout: Rollout) -> Assessment:
-    """Step by step. The actor's LSTM goes on from the state that the workers had, and the critic's from our own."""
+    """Turn by turn, from the LSTM states that each replica's last rollout has left."""
     policy: Any = model.policy
-    internals = AlgorithmInternals(model)
+    internals, seen, is_mixed = AlgorithmInternals(model), rollout.seen, isinstance(rollout, MixedRollout)
 
-    def tensor(observations: Batch) -> Any:
-        return obs_as_tensor(observations, model.device)
+    def tensor(arrays: Batch) -> Any:
+        return obs_as_tensor(arrays, model.device)
 
-    starts = tensor(np.vstack([rollout.starts, rollout.dones]).astype(np.float32))
-    theirs, ours = lstm_state(tensor(rollout.raw.first_states[rollout.firsts]), policy), internals.last_lstm_states
-    # Before an episode's start SB3 stores the old episode's last state, which nothing reads.
-    of_actor = tuple(torch.where(starts[0, :, None] > 0, *pair) for pair in zip(ours.pi, theirs, strict=True))
-    states, values, log_probs = [ours._replace(pi=of_actor)], [], []
-    for step in range(rollout.steps):
-        observations = tensor(take(rollout.seen_timeline, step))
-        _, value, _, state = policy(observations, states[-1], starts[step], deterministic=True)
-        actions = tensor(rollout.actions[step]).float().reshape(rollout.replicas, -1)
+    def named(stacked: torch.Tensor) -> Any:
+        return internals.last_lstm_states._make(map(tuple, stacked.contiguous()))
+
+    # By [actor or critic, hidden or cell, layer, replica or row, unit].
+    states = _stacked(internals.last_lstm_states)
+    before, after = states.new_empty(2, *states.shape[:3], len(seen), states.shape[4])
+    starts, actions = tensor(seen.episode_starts().astype(np.float32)), tensor(seen.actions).float()
+    actions = actions.reshape(len(seen), -1) if model.action_space.shape else actions
+    if not is_mixed:
+        # The actor goes on from the very state that the workers had. But before an episode's start SB3 stores the old
+        # episode's last state, which nothing reads.
+        theirs = torch.stack(lstm_state(tensor(seen.first_states[rollout.firsts]), policy))
+        states[0] = torch.where(tensor(rollout.starts[:, None]), states[0], theirs)
+    values, log_probs = starts.new_empty(2, len(seen))
+    for replicas, rows in rollout.turns():
+        before[..., rows, :] = state = states[..., replicas, :]
+        observations = tensor(each(np.ascontiguousarray, take(seen.observations, rows)))
+        _, value, _, state = policy(observations, named(state), starts[rows], deterministic=True)
         # `forward` has just given the policy's distribution its parameters.
-        log_probs.append(policy.action_dist.log_prob(actions if model.action_space.shape else actions[:, 0]))
-        values.append(value.flatten())
-        states.append(state)
-    internals.last_lstm_states = states[-1]
+        values[rows], log_probs[rows] = value.flatten(), policy.action_dist.log_prob(actions[rows])
+        after[..., rows, :] = states[..., replicas, :] = _stacked(state)
+    internals.last_lstm_states = named(states)
+    if is_mixed:
+        before *= 1 - starts[:, None]
 
-    last_values = policy.predict_values(tensor(take(rollout.seen_timeline, -1)), states[-1].vf, starts[-1])
-    truncation_values = torch.zeros(0)
-    if ends := rollout.truncations():
-        of_critic = tuple(
-            torch.stack([states[end.step + 1].vf[part][:, end.segment.stream] for end in ends], 1) for part in range(2)
-        )
-        observations = tensor(take(rollout.seen.last_observations, [end.number for end in ends]))
-        truncation_values = policy.predict_values(observations, of_critic, starts.new_zeros(len(ends)))
-    results = torch.stack(values), torch.stack(log_probs), last_values.flatten(), truncation_values.flatten()
-    return Assessment(*(result.cpu().numpy() for result in results), lstm_states=states)
+    def values_after(numbers: list[int], rows: list[int], new_episodes: np.ndarray) -> np.ndarray:
+        if not rows:
+            return np.zeros(0, np.float32)
+        observations, state = tensor(take(seen.last_observations, numbers)), named(after[..., rows, :]).vf
+        return policy.predict_values(observations, state, tensor(new_episodes).float()).flatten().cpu().numpy()
+
+    steps, ends = rollout.steps, rollout.truncations
+    return Assessment(
+        *(rollout.by_step(part.cpu().numpy()) for part in (values, log_probs)),
+        last_values=values_after(rollout.lasts, list(range(steps - 1, len(seen), steps)), rollout.dones[-1]),
+        truncation_values=values_after(
+            [end.number for end in ends], [end.column * steps + end.step for end in ends], np.zeros(len(ends))
+        ),
+        lstm_states=[*(named(before[..., step::steps, :]) for step in range(steps)), named(states)],
+    )
+
+
+def _stacked(states: Any) -> torch.Tensor:
+    return torch.stack([*states.pi, *states.vf]).unflatten(0, (2, 2))

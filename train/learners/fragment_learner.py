@@ -11,8 +11,8 @@ from ...workers.batches import allocate
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.libraries import is_stock
 from ...workers.policies.steps import is_recurrent
+from ..sources.fragment_source import FragmentSource
 from .announcer import Announcer
-from .fragment_source import FragmentSource
 from .learner import Learner
 from .off_policy import ReplayFiller
 from .on_policy import RolloutFiller
@@ -38,7 +38,7 @@ class FragmentLearner(Learner):
         self, model: Any, callbacks: list[BaseCallback], source: FragmentSource, announcer: Announcer, traced: bool
     ) -> None:
         super().__init__(model, callbacks)
-        self.updater, self._source = updater_for(model, source.is_observed, traced), source
+        self.updater, self.source = updater_for(model, source.is_observed, traced), source
         filler = ReplayFiller if isinstance(model, OffPolicyAlgorithm) else RolloutFiller
         self._filler = filler(self.model, source, announcer, self.updater)
         # The workers hold the episodes, so SB3 has nothing to reset.
@@ -47,7 +47,7 @@ class FragmentLearner(Learner):
         source.weight_source.weights()
 
     def paths(self) -> dict[str, str]:
-        return {"acting": self._source.weight_source.path, "updates": self.updater.path()}
+        return {"acting": self.source.weight_source.path, "updates": self.updater.path()}
 
     def start(self, total_steps: int) -> None:
         """Begin as SB3's `learn` does. `collect` and `update` then take turns, until `finish`."""
@@ -70,6 +70,7 @@ class FragmentLearner(Learner):
         self._callback.on_training_end()
 
     def store_all_steps(self) -> None:
+        self.source.stop()
         self._filler.flush()
 
 

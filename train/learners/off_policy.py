@@ -14,10 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from ...workers.batches import Batch, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, keep_one_action_noise, replace_methods
 from ...workers.libraries import extends_contrib, is_stock
+from ..sources.fragment_source import FragmentSource
+from ..sources.free_source import FreeSource
+from ..sources.rollout import Rollout
 from .announcer import Announcer
-from .fragment_source import FragmentSource
+from .mixed_replay import MixedReplayWriter
 from .replay_buffers import ReplayWriter, Transitions
-from .rollout import Rollout
 from .updater import Updater
 
 # Warm-up does not depend on the weights, so it is fetched in fragments of up to this many transitions.
@@ -41,7 +43,7 @@ class ReplayFiller:
     ) -> None:
         self._model: Any = model
         self._internals, self._source, self._announcer = AlgorithmInternals(model), source, announcer
-        self._updater, self._writer = updater, ReplayWriter(model.replay_buffer)
+        self._updater, self._writer = updater, self._writer_for(model.replay_buffer)
         self._fetched: Iterator[_FetchedStep] = iter(())
         self._is_greedy = isinstance(model, DQN) or extends_contrib(type(model), "QRDQN")
         self._follows_schedule = not self._internals.has_own_after_step()
@@ -76,7 +78,7 @@ class ReplayFiller:
         self._updater.stop_training_mode()
         callback.on_rollout_start()
         if replay_buffer is not self._writer.buffer:
-            self._writer = ReplayWriter(replay_buffer)
+            self._writer = self._writer_for(replay_buffer)
         steps = episodes = 0
         while should_collect_more_steps(train_freq, steps, episodes):
             if not (fetched := next(self._fetched, None)):
@@ -96,13 +98,13 @@ class ReplayFiller:
 
             # The buffer holds raw values, and normalises them when it is sampled.
             rewards = (rollout.raw_rewards if model.get_vec_normalize_env() else rollout.rewards)[step]
-            ended = [end.segment for end in rollout.ends.get(step, ())]
-            cut = [segment.stream for segment in ended if segment.ending == "cut"]
+            ended = rollout.ends.get(step, ())
+            cut = [end.column for end in ended if end.segment.ending == "cut"]
             row = Transitions(before, after, actions, rewards, rollout.dones[step], infos)
             self._writer.add(row, cut, is_last=step == rollout.steps - 1)
             if self._source.is_observed:
-                internals.last_observations = take(rollout.seen_timeline, step + 1)
-                internals.last_raw_observations = self._source.transpose(take(rollout.raw_timeline, step + 1))
+                internals.last_observations = rollout.shown_after(step)
+                internals.last_raw_observations = self._source.transpose(rollout.shown_after(step, raw=True))
             internals.update_progress()
             internals.after_step()
             for _ in range(len(ended) - len(cut)):
@@ -114,7 +116,11 @@ class ReplayFiller:
         return RolloutReturn(steps * model.n_envs, episodes, continue_training=True)
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._writer.finish()
+
+    def _writer_for(self, buffer: Any) -> ReplayWriter:
+        is_mixed = isinstance(self._source, FreeSource)
+        return MixedReplayWriter(buffer, self._model.n_envs) if is_mixed else ReplayWriter(buffer)
 
     def _fetch(self, steps: int, first_step: int, learning_starts: int) -> Iterator[_FetchedStep]:
         model = self._model
@@ -124,8 +130,8 @@ class ReplayFiller:
         aheads = range(0, steps * model.n_envs, model.n_envs)
         chances = [1.0 if ahead < warm_up else self._random_chance(ahead) for ahead in aheads]
         rollout = self._source.fetch(steps, first_step, chances)
-        self._writer.begin_fragment(rollout.starts)
-        before, after = map(self._source.transpose, (rollout.raw_timeline, rollout.raw_successors()))
+        self._writer.begin_fragment(rollout)
+        before, after = map(self._source.transpose, (rollout.raw_timeline, rollout.raw_successors))
         return (_FetchedStep(rollout, step, take(before, step), take(after, step)) for step in range(steps))
 
     def _random_chance(self, steps_ahead: int) -> float:

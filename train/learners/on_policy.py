@@ -16,10 +16,11 @@ from ...workers.batches import each, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, replace_methods
 from ...workers.libraries import is_stock
 from ...workers.policies.steps import is_recurrent
+from ..sources.fragment_source import FragmentSource
+from ..sources.rollout import MixedRollout, Rollout
 from .announcer import Announcer
 from .assessment import Assessment, assess, assess_recurrent
-from .fragment_source import FragmentSource
-from .rollout import Rollout
+from .recurrent import keep_stored_states
 from .updater import Updater
 
 
@@ -64,11 +65,19 @@ class RolloutFiller:
         else:
             assessment = assess(model, rollout, self._updater.current_tracer())
 
+        if isinstance(rollout, MixedRollout):
+            # The ratio is against the weights that acted.
+            assessment = assessment._replace(log_probs=rollout.log_probs.astype(np.float32))
+            if assessment.lstm_states:
+                keep_stored_states(buffer)
+
         fill = self._fill_at_once if is_stock(type(buffer)) and not assessment.lstm_states else self._add_step_by_step
         if not fill(buffer, rollout, assessment, callback):
             return False
         last_values = torch.from_numpy(assessment.last_values)
         buffer.compute_returns_and_advantage(last_values, rollout.dones[-1])
+        if isinstance(rollout, MixedRollout):
+            buffer.advantages *= rollout.weights / rollout.weights.mean()
         self._internals.last_observations = take(rollout.seen.last_observations, rollout.lasts)
         self._internals.last_episode_starts = rollout.dones[-1]
         callback.update_locals({"rollout_buffer": buffer, "values": last_values[:, None]})
@@ -92,7 +101,7 @@ class RolloutFiller:
                 lambda like, part: part.astype(like.dtype, copy=False), buffer.observations, seen
             )
         buffer.actions[:] = rollout.actions.reshape(buffer.actions.shape)
-        buffer.episode_starts[0], buffer.episode_starts[1:] = rollout.starts, rollout.dones[:-1]
+        buffer.episode_starts[0], buffer.episode_starts[1:] = rollout.starts, rollout.breaks[:-1]
         buffer.values[:], buffer.log_probs[:] = assessment.values, assessment.log_probs
         if rollout.raw.masks.size:
             buffer.action_masks[:] = rollout.by_step(rollout.raw.masks)
@@ -121,9 +130,9 @@ class RolloutFiller:
                 return False
             buffer.add(
                 take(rollout.seen_timeline, step),
-                rollout.actions[step].reshape(rollout.replicas, -1),
+                rollout.actions[step].reshape(rollout.columns, -1),
                 rollout.rewards[step] + bootstraps[step],
-                rollout.dones[step - 1] if step else rollout.starts,
+                rollout.breaks[step - 1] if step else rollout.starts,
                 values[step, :, None],
                 log_probs[step],
                 **self._extras(rollout, assessment, step),
@@ -137,10 +146,10 @@ class RolloutFiller:
         return {"action_masks": rollout.raw.masks[step :: rollout.steps]} if rollout.raw.masks.size else {}
 
     def _bootstraps(self, rollout: Rollout, assessment: Assessment) -> np.ndarray:
-        """What SB3 adds to the reward of a truncated step."""
+        """What SB3 adds to the reward of a truncated step. Any break that is no termination counts as one."""
         bootstraps = np.zeros_like(rollout.rewards)
-        for end, value in zip(rollout.truncations(), self._model.gamma * assessment.truncation_values, strict=True):
-            bootstraps[end.step, end.segment.stream] = value
+        for end, value in zip(rollout.truncations, self._model.gamma * assessment.truncation_values, strict=True):
+            bootstraps[end.step, end.column] = value
         return bootstraps
 
     def _announcing(

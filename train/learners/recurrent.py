@@ -44,6 +44,16 @@ class RecurrentUpdater(Updater):
                 vars(lstm).pop("forward", None)
 
 
+def keep_stored_states(buffer: Any) -> None:
+    """Let each sequence of a minibatch go on from its stored state, where sb3-contrib would zero that at a break."""
+
+    def get(batch_size: int | None = None) -> Iterator[Any]:
+        for batch in type(buffer).get(buffer, batch_size):
+            yield batch._replace(episode_starts=torch.zeros_like(batch.episode_starts))
+
+    buffer.get = get
+
+
 def _with_starts_applied(batch: Any, sequences: int) -> Any:
     goes_on, states = 1 - batch.episode_starts.reshape(sequences, -1)[:, :1], batch.lstm_states
     zeroed = states._make(tuple(part * goes_on for part in state) for state in states)

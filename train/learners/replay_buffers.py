@@ -9,6 +9,7 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from ...workers.batches import Batch
 from ...workers.internals.sb3_internals import end_her_episode
 from ...workers.libraries import is_stock
+from ..sources.rollout import Rollout
 
 
 class Transitions(NamedTuple):
@@ -33,32 +34,37 @@ class ReplayWriter:
         self.buffer, self._holds_back = buffer, not is_stock(type(buffer).add)
         self._held: tuple[Transitions, list[int]] | None = None
 
-    def begin_fragment(self, starts: np.ndarray) -> None:
-        """`starts` says which replicas begin a new episode with it."""
+    def begin_fragment(self, rollout: Rollout) -> None:
         if not self._held:
-            mark_cut(self.buffer, starts)
+            mark_cut(self.buffer, rollout.starts)
             return
         row, cut = self._held
-        for replica in np.flatnonzero(starts & ~row.dones).tolist():
+        for replica in np.flatnonzero(rollout.starts & ~row.dones).tolist():
             row.dones[replica] = row.infos[replica]["TimeLimit.truncated"] = True
             cut.append(replica)
-        self.flush()
+        self.finish()
 
     def add(self, row: Transitions, cut: list[int], is_last: bool) -> None:
-        """`cut` has the replicas whose episode a fault has ended with this step."""
-        self._held = row, cut
+        """`cut` has the columns whose episode a fault has ended with this step."""
         # An episode that has ended cannot be cut. And an update may follow, which cannot sample an empty buffer.
-        if not (is_last and self._holds_back and not row.dones.all() and self.buffer.size()):
-            self.flush()
+        if is_last and self._holds_back and not row.dones.all() and self.buffer.size():
+            self._held = row, cut
+        else:
+            self._write(row, cut)
 
-    def flush(self) -> None:
+    def finish(self) -> None:
+        """Store what has been held back."""
         if self._held:
-            (row, cut), self._held, buffer = self._held, None, self.buffer
-            buffer.add(*row)
-            if isinstance(buffer, ReplayBuffer) and not buffer.handle_timeout_termination:
-                # Its `add` leaves these alone, but sampling reads them.
-                buffer.timeouts[buffer.pos - 1] = 0
-                buffer.timeouts[buffer.pos - 1, cut] = 1
+            held, self._held = self._held, None
+            self._write(*held)
+
+    def _write(self, row: Transitions, cut: list[int]) -> None:
+        buffer = self.buffer
+        buffer.add(*row)
+        if isinstance(buffer, ReplayBuffer) and not buffer.handle_timeout_termination:
+            # Its `add` leaves these alone, but sampling reads them.
+            buffer.timeouts[buffer.pos - 1] = 0
+            buffer.timeouts[buffer.pos - 1, cut] = 1
 
 
 def mark_cut(buffer: Any, replicas: np.ndarray) -> None:

@@ -46,8 +46,8 @@ def most_threads() -> int:
     """The workers are idle during an update, so it may have their cores."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     # In a submitted job the variable is Ray's, not the user's.
-    return min(_cores(), max(int(limit), 1) if limit.isdecimal() and not inside_ray_job() else MAX_THREADS)
+    return min(count_cores(), max(int(limit), 1) if limit.isdecimal() and not inside_ray_job() else MAX_THREADS)
 
 
-def _cores() -> int:
+def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -46,7 +46,10 @@ class Updater:
     def _train_if_possible(self, *arguments: Any, **keywords: Any) -> None:
         buffer = getattr(self.model, "replay_buffer", None)
         # HER samples whole episodes only, and with many replicas the first may end long after `learning_starts`.
-        if not isinstance(buffer, HerReplayBuffer) or buffer.ep_length[: buffer.size()].any():
+        if isinstance(buffer, HerReplayBuffer) and not buffer.ep_length[: buffer.size()].any():
+            return
+        # With `pace=free`, a buffer may get its first steps late too.
+        if buffer is None or buffer.size():
             self.train(*arguments, **keywords)
 
 

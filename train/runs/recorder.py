@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...envs.connections.base import UnaskedFrame
 from ...envs.errors import GymwireError
@@ -25,6 +27,13 @@ from .score_history import ScoreHistory
 from .storage.mirror import Mirror, StorageTaken
 
 log = logging.getLogger(__name__)
+
+
+class Candidate(NamedTuple):
+    """A policy that is being evaluated while training goes on, and its step count."""
+
+    file: Path
+    steps: int
 
 
 class RunRecorder:
@@ -84,15 +93,33 @@ class RunRecorder:
     def end_logs(self) -> None:
         self.logs.end(self._model)
 
-    def note_score(self, score: Score, score_again: ScoreAgain) -> None:
-        steps = self._model.num_timesteps
-        self.scores.add(steps, score)
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[Candidate]:
+        """The policy as it is now, for a score that will come later."""
+        with tempfile.TemporaryDirectory() as scratch:
+            candidate = Candidate(Path(scratch, "policy.zip"), self._model.num_timesteps)
+            self._save(candidate.file, self._card)
+            yield candidate
+
+    def note_score(self, score: Score, score_again: ScoreAgain, candidate: Candidate | None = None) -> None:
+        """Of the candidate, or else of the model as it is."""
+
+        def save(entries: dict[str, Any]) -> None:
+            if candidate:
+                archives.amend_card(candidate.file, entries, self.folder.best)
+            else:
+                self._save(self.folder.best, self._card | entries)
+
+        now = self._model.num_timesteps
+        self.scores.add(candidate.steps if candidate else now, score)
         if score.mean is None or score.length is None:
             return
         figures = {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length}
-        wrapped = {} if score.wrapped_mean is None else {"eval/mean_wrapped_reward": score.wrapped_mean}
-        self.logs.record_now(steps, figures | wrapped)
-        self._best.offer(score, lambda entries: self._save(self.folder.best, self._card | entries), score_again)
+        figures |= {} if score.wrapped_mean is None else {"eval/mean_wrapped_reward": score.wrapped_mean}
+        if self._settings.pace == "free":
+            figures["eval/timesteps"] = candidate.steps if candidate else now
+        self.logs.record_now(now, figures)
+        self._best.offer(score, save, score_again)
         self.folder.amend(env_pays=self.scores.unit.env_pays)
 
     def rescue(self, paths: dict[str, str], cause: BaseException) -> None:

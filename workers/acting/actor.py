@@ -61,6 +61,10 @@ class ActorPlan:
     # The values in a row's mask of legal actions, and in its recurrent state. 0 for a policy that takes none.
     mask_width: int = 0
     state_width: int = 0
+    with_log_probs: bool = False
+    # Whether the rows that ask are copied into one block, and not served where they are. That is cheaper when few ask
+    # at a time, but the last bits of a row's output may then depend on which others do.
+    gathers: bool = False
 
     def to_env(self) -> Callable[[Any], Any]:
         """From the action that the learner stores to a new one that the env may keep or change."""
@@ -74,7 +78,7 @@ class ActorPlan:
 
 
 class Actor:
-    """The policy step, (observation, mask, state, noise) -> (action, state), on one fixed row for each stream.
+    """The policy step, (observation, mask, state, noise) -> (action, log-prob, state), with a row for each stream.
 
     `show` a row its observation, write its `noise`, call `act`, and read that row of `actions`. The row's state goes
     on from step to step. Training, evaluation and `load_policy` all act through this class.
@@ -82,15 +86,21 @@ class Actor:
 
     def __init__(self, plan: ActorPlan, rows: int) -> None:
         self.plan = plan
-        starts = range(0, rows, plan.block)
-        rows = len(starts) * plan.block
+        # The first row of the block that the others are gathered in.
+        self._gathered = -(-rows // plan.block) * plan.block
+        rows = self._gathered + plan.gathers * plan.block
         self.observations: Batch = allocate(plan.observation_space, rows)
         self.noise = np.zeros((rows, *plan.noise.shape), np.float32)
         self.actions: np.ndarray = allocate(plan.action_space, rows)
+        self.log_probs = np.zeros(rows, np.float32)
         self.masks = np.ones((rows, plan.mask_width), bool)
         # A whole block is computed at once, but only the rows that asked move on to their next state.
         self.states, self.next_states = (np.zeros((rows, plan.state_width), np.float32) for _ in range(2))
         self.for_env, self._set_observation = plan.to_env(), setter(self.observations)
+        # Without those that the policy has no use for.
+        inputs = *by_key(self.observations).values(), self.masks, self.states, self.noise
+        self._inputs = [array for array in inputs if array.size]
+        self._outputs = [self.actions, *[self.log_probs] * plan.with_log_probs]
         if isinstance(plan.model, Graph):
             self._eager = None
             self._weights = [plan.model.array(name) for name in plan.weight_names]
@@ -104,7 +114,7 @@ class Actor:
         rows = slice(start, start + self.plan.block)
         observed = {f"observation/{key}": part for key, part in by_key(take(self.observations, rows)).items()}
         others = {"mask": self.masks, "state": self.states, "noise": self.noise}
-        others |= {"actions": self.actions, "next_state": self.next_states}
+        others |= {"actions": self.actions, "log_probs": self.log_probs, "next_state": self.next_states}
         return observed | {name: array[rows] for name, array in others.items()}
 
     def show(self, row: int, observation: Any, mask: np.ndarray | None, starts_episode: bool) -> None:
@@ -122,10 +132,10 @@ class Actor:
                 ours[...] = new
 
     def act(self, rows: Collection[int]) -> None:
-        if self._eager:
-            self._eager.act(self, rows)
-        else:
-            self._replay(rows)
+        if self.plan.gathers:
+            self._act_gathered(list(rows))
+            return
+        self._compute(rows)
         if self.plan.state_width:
             self.states[list(rows)] = self.next_states[list(rows)]
 
@@ -135,8 +145,9 @@ class Actor:
         return probe.admits(self.read(probe))
 
     def read(self, probe: Probe) -> np.ndarray:
-        """The readings for a probe's observations, with the weights that are loaded. Episodes go on as they were."""
-        size, readings, states = self.plan.block, [], self.states.copy()
+        """The readings for a probe's observations, with the weights that are loaded. The rows stay as they were."""
+        size, readings = self.plan.block, []
+        kept = [(array, array[:size].copy()) for array in (*self._inputs, *self._outputs)]
         for start in range(0, len(probe.noise), size):
             rows = slice(start, start + size)
             self._set_observation(slice(size), take(probe.observations, rows))
@@ -145,8 +156,30 @@ class Actor:
             self.states[:size] = np.cos(np.arange(self.plan.state_width)) / 2
             with seeded_globally(start):
                 readings.append(self._eager.read(self) if self._eager else self._read_replay())
-        self.states[:] = states
+        for array, before in kept:
+            array[:size] = before
         return np.concatenate(readings)
+
+    def _act_gathered(self, rows: list[int]) -> None:
+        size, first = self.plan.block, self._gathered
+        for start in range(0, len(rows), size):
+            places = list(enumerate(rows[start : start + size], first))
+            for array in self._inputs:
+                for place, row in places:
+                    array[place] = array[row]
+            self._compute((first,))
+            for array in self._outputs:
+                for place, row in places:
+                    array[row] = array[place]
+            for place, row in places if self.plan.state_width else ():
+                self.states[row] = self.next_states[place]
+
+    def _compute(self, rows: Collection[int]) -> None:
+        """The whole blocks that these rows lie in."""
+        if self._eager:
+            self._eager.act(self, rows)
+        else:
+            self._replay(rows)
 
     def _replay(self, rows: Collection[int]) -> None:
         size = self.plan.block

@@ -1,6 +1,8 @@
 """Collecting a fragment with equally many steps from each of a worker's replicas."""
 
+import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..worlds.replica import Replica
 from .actor import Actor
@@ -11,6 +13,14 @@ from .step_table import StepTable
 from .stream import stream
 
 
+class Collected(NamedTuple):
+    """A fragment, where the worker's time went, and how long each replica took for its steps."""
+
+    fragment: Fragment
+    times: TimeSpent
+    replica_seconds: list[float]
+
+
 class Collector:
     """The maker of a worker's fragments, with one stream for each replica. They stand still between two fragments."""
 
@@ -18,11 +28,12 @@ class Collector:
         self.actor, self._scheduler, self._table = actor, scheduler, StepTable(actor.plan)
         self._writers = [SegmentWriter(replica, row, self._table) for row, replica in enumerate(replicas)]
 
-    def collect(self, request: FragmentRequest) -> tuple[Fragment, TimeSpent]:
-        actor, jobs = self.actor, {}
+    def collect(self, request: FragmentRequest) -> Collected:
+        actor, jobs, start = self.actor, {}, time.perf_counter()
         actor.load(request.weights)
         for writer in self._writers:
             writer.follow(actor, request)
             jobs[writer.row] = stream(writer.replica, actor, writer.row, writer)
         times = self._scheduler.run(jobs, actor.act)
-        return hand_over(self._writers, self._table, actor), times
+        seconds = [writer.finished_at - start for writer in self._writers]
+        return Collected(hand_over(self._writers, self._table, actor), times, seconds)

@@ -13,7 +13,7 @@ from ..randomness import seeded_globally
 from ..worlds.replica import Replica
 from ..worlds.scores import Outcome
 from .actor import Actor
-from .scheduler import ReplicaJob
+from .jobs import ReplicaJob
 from .stream import stream
 from .validation import bad_observation
 

@@ -29,6 +29,7 @@ class Evaluator:
     """The player of a worker's share of an evaluation, which finds each seed an env to run in.
 
     `guest_of(replica)` is a context with a new replica beside a training one, and its own simulator if it needs one.
+    `lending(row)` is one in which training leaves that replica alone.
     """
 
     def __init__(
@@ -36,8 +37,9 @@ class Evaluator:
         replicas: Sequence[Replica],
         scheduler: Scheduler,
         guest_of: Callable[[Replica], contextlib.AbstractContextManager[Replica]],
+        lending: Callable[[int], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self._replicas, self._scheduler, self._guest_of = replicas, scheduler, guest_of
+        self._replicas, self._scheduler, self._guest_of, self._lending = replicas, scheduler, guest_of, lending
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
         # By row, how such an env answered some moves before training, if it does so repeatably.
@@ -89,6 +91,7 @@ class Evaluator:
             if not self._shares_a_server or guest.is_admitted(timeout_s):
                 return guest
             self._full.add(row)
+        lease.enter_context(self._lending(row))
         is_unchanged = not replica.journal.calls
         if is_unchanged and row in self._fingerprints:
             is_unchanged = fingerprint(replica) in (self._fingerprints[row], None)

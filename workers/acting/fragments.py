@@ -1,13 +1,14 @@
 """What the workers hand to the learner: segments of real steps, gathered into a fragment."""
 
-from collections import Counter
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..batches import Batch, join, take
+from ..batches import Batch, each, join, take
 from ..worlds.scores import Outcome
 from .actor import Weights
 
@@ -41,19 +42,19 @@ class Segment(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """An episode of the env's own that ended by itself, at this step of its stream's part of a fragment."""
+    """An episode of the env's own that ended by itself, with this row of a fragment."""
 
-    step: int
+    row: int
     stream: int
     outcome: Outcome
 
 
 @dataclass
 class Fragment:
-    """Segments of any lengths, stream by stream and in the order in which they happened.
+    """Segments of any lengths. Those of one stream are in the order in which they happened.
 
-    Each stream ends with a paused segment. After an ending that one has no steps, and only brings the new episode's
-    first observation.
+    With `pace=even`, each stream ends with a paused segment. After an ending that one has no steps, and only brings
+    the new episode's first observation.
     """
 
     segments: list[Segment]
@@ -64,51 +65,96 @@ class Fragment:
     actions: np.ndarray
     rewards: np.ndarray
     infos: list[dict[str, Any]]
-    # A row for each segment: the policy's recurrent state before it, and the observation after it.
+    # A row for each segment: the policy's recurrent state before it (`pace=even`), and the observation after it.
     first_states: np.ndarray
     last_observations: Batch
+    # With `pace=free`, for each step: the version of the weights that acted, and the action's log-probability then.
+    behaviour: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rewards)
 
     @staticmethod
     def merge(parts: Sequence["Fragment"]) -> "Fragment":
-        """One after another. Their streams must be in that order too."""
+        """One after another."""
         if len(parts) == 1:
             return parts[0]
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return Fragment(*map(_concatenated, columns))
+        whole = Fragment(*map(_concatenated, zip(*(vars(part).values() for part in parts), strict=True)))
+        offsets = zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False)
+        whole.episodes = [one._replace(row=offset + one.row) for part, offset in offsets for one in part.episodes]
+        return whole
 
     def streams(self) -> np.ndarray:
         """The stream of each step."""
-        return _stream_of_each_step(self.segments)
+        return np.repeat([segment.stream for segment in self.segments], self._lengths())
 
-    def then(self, later: "Fragment") -> "Fragment":
-        """This fragment and the next one of the same streams, as one."""
-        restarted = {each.stream: each.starts_episode for each in reversed(later.segments)}
-        lasts = {each.stream: at for at, each in enumerate(self.segments)}
-        both = Fragment.merge([self, later])
-        for stream, at in lasts.items():
-            if restarted[stream] and both.segments[at].length:
-                both.segments[at] = both.segments[at]._replace(ending="cut")
-        steps = Counter(_stream_of_each_step(self.segments).tolist())
-        episodes = self.episodes + [each._replace(step=steps[each.stream] + each.step) for each in later.episodes]
+    def episode_starts(self) -> np.ndarray:
+        """Whether each step is the first of an episode."""
+        starts, lengths = np.zeros(len(self), bool), self._lengths()
+        starts[self.first_rows()[lengths > 0]] = [segment.starts_episode for segment in self.segments if segment.length]
+        return starts
 
-        by_segment = np.argsort([each.stream for each in both.segments], kind="stable")
-        by_step = np.argsort(_stream_of_each_step(both.segments), kind="stable")
-        return Fragment(
-            segments=[both.segments[at] for at in by_segment],
-            episodes=episodes,
-            observations=take(both.observations, by_step),
-            masks=both.masks[by_step],
-            actions=both.actions[by_step],
-            rewards=both.rewards[by_step],
-            infos=both.infos and [both.infos[at] for at in by_step],
-            first_states=both.first_states[by_segment],
-            last_observations=take(both.last_observations, by_segment),
+    def first_rows(self) -> np.ndarray:
+        """The row at which each segment begins."""
+        lengths = self._lengths()
+        return lengths.cumsum() - lengths
+
+    def split_before(self, rows: np.ndarray) -> "Fragment":
+        """The same steps, with a segment beginning at each of these rows, which are in order."""
+        firsts = self.first_rows()
+        rows = rows[firsts[firsts.searchsorted(rows, "right") - 1] != rows]
+        if not len(rows):
+            return self
+        numbers, segments = firsts.searchsorted(rows, "right") - 1, list(self.segments)
+        # From the back, so that what is left to split keeps its number and its first row.
+        for number, length in zip(numbers[::-1].tolist(), (rows - firsts[numbers])[::-1].tolist(), strict=True):
+            stream, whole, starts_episode, *ending = segments[number]
+            halves = Segment(stream, length, starts_episode, "paused"), Segment(stream, whole - length, False, *ending)
+            segments[number : number + 1] = halves
+        return dataclasses.replace(
+            self,
+            segments=segments,
+            first_states=np.insert(self.first_states, numbers + 1, 0, axis=0),
+            last_observations=each(
+                lambda lasts, steps: np.insert(lasts, numbers, steps[rows], axis=0),
+                self.last_observations,
+                self.observations,
+            ),
         )
 
+    def pick(self, numbers: np.ndarray) -> "Fragment":
+        """These segments, in this order."""
+        lengths = self._lengths()[numbers]
+        rows = np.arange(lengths.sum()) + np.repeat(self.first_rows()[numbers] - (lengths.cumsum() - lengths), lengths)
+        new_rows = np.full(len(self), -1)
+        new_rows[rows] = np.arange(len(rows))
+        return Fragment(
+            segments=[self.segments[number] for number in numbers.tolist()],
+            episodes=[one._replace(row=row) for one in self.episodes if (row := new_rows.item(one.row)) >= 0],
+            observations=take(self.observations, rows),
+            masks=self.masks[rows],
+            actions=self.actions[rows],
+            rewards=self.rewards[rows],
+            infos=self.infos and [self.infos[row] for row in rows.tolist()],
+            first_states=self.first_states[numbers],
+            last_observations=take(self.last_observations, numbers),
+            behaviour=None if self.behaviour is None else self.behaviour[rows],
+        )
 
-def _stream_of_each_step(segments: list[Segment]) -> np.ndarray:
-    return np.repeat([each.stream for each in segments], [each.length for each in segments])
+    def by_stream(self, numbers: Iterable[int] | None = None) -> "Fragment":
+        """These segments or all, stream by stream. One that was paused is cut if the next starts another episode."""
+        numbers = range(len(self.segments)) if numbers is None else numbers
+        whole = self.pick(np.array(sorted(numbers, key=lambda number: self.segments[number].stream)))
+        for number, (this, following) in enumerate(itertools.pairwise(whole.segments)):
+            if this.ending == "paused" and this.length and following.starts_episode and this.stream == following.stream:
+                whole.segments[number] = this._replace(ending="cut")
+        return whole
+
+    def _lengths(self) -> np.ndarray:
+        return np.array([segment.length for segment in self.segments], np.intp)
 
 
 def _concatenated(parts: Sequence[Any]) -> Any:
+    if parts[0] is None:
+        return None
     return [item for part in parts for item in part] if isinstance(parts[0], list) else join(list(parts))

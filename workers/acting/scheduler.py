@@ -1,24 +1,20 @@
-"""Running one job per replica, and answering those that are ready with one batched policy call.
-
-A job is plain synchronous code in a generator, which yields when its row needs an action.
-"""
+"""Running a worker's jobs in the way that suits its envs."""
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import greenback
 
-from ...envs.errors import GymwireError
 from ...envs.loop import wait
-from ..tracebacks import describe_bug
+from .jobs import Act, Jobs, JobsInTurn, OverlappedJobs, ReplicaJob, Supervisor
 
-ReplicaJob = Iterator[None]
-Act = Callable[[Collection[int]], None]
+T = TypeVar("T")
 
 # When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
 DRAIN_S = 5
+CHECK_EVERY_S = 0.25
 
 
 class TimeSpent(NamedTuple):
@@ -28,31 +24,25 @@ class TimeSpent(NamedTuple):
     envs: float
     inference: float
 
+    @staticmethod
+    def of(elapsed_s: float, busy_s: float, inference_s: float) -> "TimeSpent":
+        busy_s = max(min(busy_s, elapsed_s), inference_s)
+        return TimeSpent(max(elapsed_s - busy_s, 0), busy_s - inference_s, inference_s)
+
+    @staticmethod
+    def mean(times: Iterable["TimeSpent"]) -> "TimeSpent":
+        return TimeSpent(*(sum(part) / len(part) for part in zip(*times, strict=True)))
+
 
 class Scheduler:
-    """The runner of a worker's jobs: `overlapped` on the event loop, or else in turn.
+    """The runner of a worker's jobs: `overlapped` on the event loop, or else in turn."""
 
-    `beats` grows for as long as the jobs give control back. Meanwhile `check` is called, and may raise.
-    """
-
-    def __init__(self, overlapped: bool, first_index: int, check: Callable[[], None]) -> None:
-        self.beats = 0
-        self.overlapped, self._first_index, self._check = overlapped, first_index, check
+    def __init__(self, overlapped: bool, supervisor: Supervisor) -> None:
+        self.overlapped, self.supervisor = overlapped, supervisor
 
     def run(self, jobs: Mapping[int, ReplicaJob], act: Act = lambda _: None) -> TimeSpent:
-        inference = 0.0
-
-        def timed_act(rows: Collection[int]) -> None:
-            nonlocal inference
-            start = time.perf_counter()
-            act(rows)
-            inference += time.perf_counter() - start
-
-        start = time.perf_counter()
-        busy = wait(self._overlap(jobs, timed_act)) if self.overlapped else self._in_turn(jobs, timed_act)
-        elapsed = time.perf_counter() - start
-        busy = max(min(busy or elapsed, elapsed), inference)
-        return TimeSpent(elapsed - busy, busy - inference, inference)
+        """Until all have ended."""
+        return self.among_jobs(self._run, jobs, act)
 
     def map(self, function: Callable[[int], Any], rows: Iterable[int]) -> list[Any]:
         """`function(row)` for each row, overlapped like any jobs."""
@@ -65,76 +55,45 @@ class Scheduler:
         self.run({row: job(row) for row in results})
         return list(results.values())
 
-    def _in_turn(self, jobs: Mapping[int, ReplicaJob], act: Act) -> None:
-        """Envs that never wait have no use for an event loop."""
-        ready = list(jobs)
-        while True:
-            rows, ready = ready, []
-            for row in rows:
-                self.beats += 1
-                try:
-                    next(jobs[row])
-                    ready.append(row)
-                except StopIteration:
-                    pass
-                except (Exception, SystemExit) as error:
-                    raise self._blame(row, error) from None
-            if not ready:
-                return
-            self._check()
-            act(ready)
+    def among_jobs(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call it where the jobs run, so that none of them goes on except while it waits."""
+        if self.overlapped and not greenback.has_portal():
+            return wait(greenback.with_portal_run_sync(function, *arguments))  # pyright: ignore[reportArgumentType]
+        return function(*arguments)
 
-    async def _overlap(self, jobs: Mapping[int, ReplicaJob], act: Act) -> float:
-        """Each job goes at its own pace in its own task. Returns the CPU time used."""
-        loop, start = asyncio.get_running_loop(), time.thread_time()
-        waiting: dict[int, asyncio.Future[None]] = {}
-        is_stopping = False
+    def new_jobs(self, act: Act) -> Jobs:
+        """Call it, and their methods, `among_jobs`."""
+        return (OverlappedJobs if self.overlapped else JobsInTurn)(act, self.supervisor)
 
-        def serve() -> None:
-            served = {row: turn for row, turn in waiting.items() if not turn.done()}
-            waiting.clear()
-            try:
-                act(served)
-            except Exception as error:
-                for turn in served.values():
-                    turn.set_exception(error)
-            else:
-                for turn in served.values():
-                    turn.set_result(None)
+    def _run(self, by_row: Mapping[int, ReplicaJob], act: Act) -> TimeSpent:
+        jobs = self.new_jobs(act)
+        start, busy_s = time.perf_counter(), jobs.busy_s()
+        for row, job in by_row.items():
+            jobs.start(row, job)
+        if isinstance(jobs, JobsInTurn):
+            jobs.work_until(self.supervisor.check)
+        elif isinstance(jobs, OverlappedJobs):
+            self._wait_for(jobs)
+        if jobs.failure:
+            raise jobs.failure
+        return TimeSpent.of(time.perf_counter() - start, jobs.busy_s() - busy_s, jobs.inference_s)
 
-        async def work(row: int) -> None:
-            try:
-                for _ in jobs[row]:
-                    if is_stopping:
-                        return
-                    if not waiting:
-                        loop.call_soon(serve)
-                    turn = waiting[row] = loop.create_future()
-                    await turn
-            except (Exception, SystemExit) as error:
-                raise self._blame(row, error) from None
-
-        pending = tasks = {loop.create_task(greenback.with_portal_run(work, row)) for row in jobs}
+    def _wait_for(self, jobs: OverlappedJobs) -> None:
+        drain_s = DRAIN_S
         try:
-            while pending:
-                done, pending = await asyncio.wait(pending, timeout=0.25, return_when=asyncio.FIRST_EXCEPTION)
-                self.beats += 1
-                for task in done:
-                    task.result()
-                self._check()
-        except BaseException as error:
-            is_stopping = True
-            for task in tasks:
-                task.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.wait(tasks, timeout=0 if isinstance(error, asyncio.CancelledError) else DRAIN_S)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=1)
+            while jobs.rows() and not jobs.failure:
+                jobs.go_on(CHECK_EVERY_S)
+                if not jobs.failure:
+                    self.supervisor.check()
+        except asyncio.CancelledError:
+            drain_s = 0
             raise
-        return time.thread_time() - start
+        finally:
+            drain(jobs, jobs.rows(), drain_s)
 
-    def _blame(self, row: int, error: BaseException) -> GymwireError:
-        where = f"Replica {self._first_index + row}"
-        if isinstance(error, GymwireError):
-            return type(error)(f"{where}: {error}")
-        return GymwireError(f"{where} failed with {describe_bug(error)}")
+
+def drain(jobs: Jobs, rows: list[int], timeout_s: float = DRAIN_S) -> None:
+    """End the jobs. A request that is under way gets this long."""
+    deadline = time.monotonic() + timeout_s
+    jobs.stop(rows, lambda: time.monotonic() >= deadline)
+    jobs.cancel()

@@ -1,6 +1,7 @@
 """Keeping the steps of training streams, and making a fragment of them."""
 
 import copy
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..batches import take
 from ..worlds.replica import Replica
+from ..worlds.scores import Outcome
 from .actor import Actor
 from .exploration import Exploration
 from .fragments import Ending, Episode, Fragment, FragmentRequest, Segment
@@ -34,7 +36,9 @@ class SegmentWriter:
 
     def clear(self) -> None:
         """Forget what has been handed over."""
-        self.ended, self.episodes = list[_EndedSegment](), list[Episode]()
+        self.ended: list[_EndedSegment] = []
+        # With the number of each one's last step.
+        self.outcomes: list[tuple[int, Outcome]] = []
         self.slots, self.rewards, self.infos = list[int](), list[float](), list[dict[str, Any]]()
 
     def follow(self, actor: Actor, request: FragmentRequest) -> None:
@@ -50,11 +54,9 @@ class SegmentWriter:
         if not self._opening:
             self._open_segment()
         if replica.tally.outcome:
-            self.episodes.append(Episode(len(self.slots) - 1, replica.index, replica.tally.outcome))
-            replica.tally.outcome = None
+            self._take_outcome()
         self.slot = self._table.add(replica.observation)
-        if self._step == self._steps:
-            self._end_segment("paused", self.slot)
+        if self._step == self._steps and not self._goes_on():
             return False
         self._actor.noise[self.row] = self._noise[self._step]
         return True
@@ -78,6 +80,7 @@ class SegmentWriter:
             last_slot = self._table.add(self.replica.observation)
             self._end_segment("terminated" if terminated else "truncated", last_slot, success)
             self.replica.observation = None
+            self._take_outcome()
 
     def lose_step(self) -> None:
         if self._opening and self._opening[0] < len(self.slots):
@@ -87,6 +90,21 @@ class SegmentWriter:
         self._opening = None
         # The same noise could repeat the very action that the outside choked on.
         self._noise = self._exploration.noise(self._actor.plan.noise, self._first_step, self._steps, afresh=True)
+
+    def pause(self) -> None:
+        """End the open segment, if there is one, before the step that is being prepared or taken."""
+        if self._opening:
+            self._end_segment("paused", self.slot)
+
+    def _goes_on(self) -> bool:
+        """The request's steps have been taken."""
+        self.pause()
+        self.finished_at = time.perf_counter()
+        return False
+
+    def _take_outcome(self) -> None:
+        if outcome := self.replica.tally.take():
+            self.outcomes.append((max(len(self.slots) - 1, 0), outcome))
 
     def _open_segment(self) -> None:
         replica, actor = self.replica, self._actor
@@ -102,12 +120,64 @@ class SegmentWriter:
         self.ended.append(_EndedSegment(segment, state, last_slot))
 
 
-def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor) -> Fragment:
-    """All the segments that have ended. The writers and the table then no longer have them."""
+class EndlessSegmentWriter(SegmentWriter):
+    """A writer whose stream goes on through one request after another, and whose steps may be taken at any moment.
+
+    It makes no segment without steps.
+    """
+
+    def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
+        self._followed: tuple[Actor, int] | None = None
+        self.is_in_flight = False
+        super().__init__(replica, row, table)
+
+    def follow(self, actor: Actor, request: FragmentRequest) -> None:
+        if self._followed != (actor, request.steps):
+            self._followed = actor, request.steps
+            super().follow(actor, request)
+        else:
+            self._with_infos, self._random_chances = request.with_infos, request.random_chances
+            self._exploration.follow(request.action_noise)
+
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        self.is_in_flight = False
+        SegmentWriter.add_step(self, reward, terminated, truncated, info)
+
+    def lose_step(self) -> None:
+        self.is_in_flight = False
+        super().lose_step()
+
+    def pause(self) -> None:
+        """The stream goes on in a new segment."""
+        if self._opening and self._opening[0] < len(self.slots):
+            self._end_segment("paused", self._table.add(take(self._table.observations, self.slot)))
+            self._opening = 0, False, None
+        elif self._opening:
+            self._opening = 0, self._opening[1], None
+
+    def leave(self) -> None:
+        """The stream's job has ended. Its replica may be put to other use before the next one starts."""
+        if self._opening and self._opening[0] < len(self.slots):
+            self._end_segment("paused", self.slot)
+        elif self._opening:
+            self._table.release([self.slot])
+        self._opening, self.is_in_flight = None, False
+
+    def _goes_on(self) -> bool:
+        self._step, self._noise = 0, self._exploration.noise(self._actor.plan.noise, 0, self._steps)
+        return True
+
+
+def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, is_marked: bool = False) -> Fragment:
+    """All the steps so far, with their behaviour if each `is_marked`. The writers and the table then lack them."""
     ended, episodes, slots, rewards, infos = [], [], [], [], []
     for writer in writers:
+        writer.pause()
+        if not writer.slots:
+            # An outcome that only a reset has shown waits for a step to go with.
+            continue
         ended += writer.ended
-        episodes += writer.episodes
+        episodes += (Episode(len(slots) + step, writer.replica.index, outcome) for step, outcome in writer.outcomes)
         slots += writer.slots
         rewards += writer.rewards
         infos += writer.infos
@@ -126,7 +196,8 @@ def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor) 
         rewards=np.array(rewards, np.float32),
         infos=infos,
         first_states=first_states,
-        last_observations=take(table.observations, lasts),
+        last_observations=take(table.observations, np.array(lasts, np.intp)),
+        behaviour=np.array([table.behaviour[slot] for slot in slots]).reshape(-1, 2) if is_marked else None,
     )
     table.release(slots + lasts)
     refuse_bad_values(fragment, actor.plan.observation_space)

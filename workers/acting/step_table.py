@@ -15,6 +15,8 @@ class StepTable:
         self.observations: Batch = allocate(plan.observation_space, 0)
         self.actions: np.ndarray = allocate(plan.action_space, 0)
         self.masks = np.zeros((0, plan.mask_width), bool)
+        # With `pace=free`: the version of the weights that chose each action, and its log-probability under them.
+        self.behaviour: list[Any] = []
         self._free: list[int] = []
 
     def add(self, observation: Any) -> int:
@@ -37,4 +39,5 @@ class StepTable:
 
         self.observations, self.actions, self.masks = each(grown, (self.observations, self.actions, self.masks))
         self._set_observation = setter(self.observations)
+        self.behaviour += [None] * more
         self._free += range(size, size + more)

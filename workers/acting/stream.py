@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from ...envs.errors import ConnectionFault
 from ..worlds.replica import Replica
 from .actor import Actor
-from .scheduler import ReplicaJob
+from .jobs import ReplicaJob
 
 
 class StreamConsumer(Protocol):

@@ -9,6 +9,8 @@ from ...envs.errors import GymwireError
 from ..worker import Worker, WorkerMethod, WorkerStatus
 
 POLL_S = 0.2
+# The calls that come so often that they are pickled in the quick way, which cannot carry a user's class.
+COLLECTING = Worker.collect, Worker.trade
 
 
 class Placement(BaseModel):

@@ -65,6 +65,9 @@ class SocketChannel:
         self._was_quick = time.perf_counter() - started < QUICK_S
         return is_ready
 
+    def has_message(self) -> bool:
+        return bool(self._readable.poll(0))
+
     def receive(self) -> tuple[Any, Payload]:
         with self._whole_or_closed():
             label, pickled, sizes = pickle.loads(self._read(*_SIZE.unpack(self._read(_SIZE.size))))

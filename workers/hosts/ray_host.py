@@ -12,7 +12,7 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from ..allocator import keep_freed_memory
 from ..worker import WorkerMethod, WorkerStatus
-from .base import POLL_S, NoRoom, Placement, PoolListener, Reply, WorkerLost
+from .base import COLLECTING, POLL_S, NoRoom, Placement, PoolListener, Reply, WorkerLost
 from .channel import Payload, unwrap, wrap
 from .server import WorkerServer
 from .session import LearnerEnvironment, origin
@@ -92,7 +92,7 @@ class RayHost:
         return ray.put(payload) if receivers > 1 and len(payload[0]) > INLINE_BYTES else payload
 
     def send(self, method: WorkerMethod, shared: Any, own: tuple[Any, ...], silence_s: float) -> None:
-        self._deliver(method, shared, wrap(own, is_plain=not own))
+        self._deliver(method, shared, wrap(own, is_plain=not own or method in COLLECTING))
         self._heard, self._silence_s = time.monotonic(), silence_s
 
     def poll(self) -> Reply | None:

@@ -4,11 +4,13 @@ import contextlib
 import gc
 import socket
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from ...envs.errors import GymwireError
 from ..tracebacks import describe_bug
 from ..worker import Worker, WorkerMethod, WorkerStatus
-from .base import POLL_S, Reply, answer
+from .base import COLLECTING, POLL_S, Reply, answer
 from .channel import Payload, SocketChannel, unwrap, wrap
 
 
@@ -22,25 +24,14 @@ class WorkerServer:
         self._worker = Worker(number, indices, self._check)
         self._closing = self._is_interrupted = False
         self._busy, self._telling = threading.Lock(), threading.Lock()
+        self._thread, self._is_called = ThreadPoolExecutor(1, "gymwire-calls"), threading.Event()
 
-    def call(self, method: WorkerMethod, shared: Payload, own: Payload, apart: bool = False) -> Payload:
-        with self._busy:
-            self._is_interrupted = False
-            try:
-                result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
-            except Exception as obstacle:
-                result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
-            if method is Worker.install:
-                gc.freeze()
-        status = self.status()
-        try:
-            is_plain = method is Worker.collect and bool(result) and not result[0].infos
-            reply = wrap(Reply(result, error, status), is_plain, apart)
-            if error:
-                unwrap(reply)
-        except Exception as obstacle:
-            about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
-            reply = wrap(Reply(None, GymwireError(f"A worker's {method.__name__} ended with {about}"), status))
+    def call(self, method: WorkerMethod, shared: Payload, own: Payload) -> Payload:
+        """A call through Ray, which may come on any of its threads."""
+        self._is_called.set()
+        reply = self._thread.submit(self._answer, method, shared, own, apart=False).result()
+        self._is_called.clear()
+        self._thread.submit(self._work_until, self._is_called.is_set)
         return reply
 
     def dial(self, path: str) -> bool:
@@ -51,7 +42,8 @@ class WorkerServer:
                 while True:
                     channel.wait(POLL_S)
                     (method, own), shared = channel.receive()
-                    channel.send(None, self.call(method, shared, own, apart=True))
+                    channel.send(None, self._answer(method, shared, own, apart=True))
+                    self._work_until(channel.has_message)
 
         connected = socket.socket(socket.AF_UNIX)
         connected.connect(path)
@@ -70,6 +62,30 @@ class WorkerServer:
         self._busy.acquire(timeout=1)
         self._worker.close()
         return self.status()
+
+    def _answer(self, method: WorkerMethod, shared: Payload, own: Payload, apart: bool) -> Payload:
+        with self._busy:
+            self._is_interrupted = False
+            try:
+                result, error = answer(self._worker, method, (*unwrap(shared), *unwrap(own)))
+            except Exception as obstacle:
+                result, error = None, GymwireError(f"A worker cannot load what it was sent: {describe_bug(obstacle)}")
+            if method is Worker.install:
+                gc.freeze()
+        status = self.status()
+        try:
+            is_plain = method in COLLECTING and bool(result) and not result.fragment.infos
+            reply = wrap(Reply(result, error, status), is_plain, apart)
+            if error:
+                unwrap(reply)
+        except Exception as obstacle:
+            about = describe_bug(error) if error else f"a result that cannot be sent to the learner: {obstacle}"
+            reply = wrap(Reply(None, GymwireError(f"A worker's {method.__name__} ended with {about}"), status))
+        return reply
+
+    def _work_until(self, is_called: Callable[[], bool]) -> None:
+        with self._busy:
+            self._worker.work_until(lambda: self._closing or is_called())
 
     def _check(self) -> None:
         if self._closing or self._is_interrupted:

@@ -9,8 +9,8 @@ import socket
 import tempfile
 from typing import Any
 
-from ..worker import Worker, WorkerMethod
-from .base import POLL_S, Reply, WorkerLost
+from ..worker import WorkerMethod
+from .base import COLLECTING, POLL_S, Reply, WorkerLost
 from .channel import Payload, SocketChannel, unwrap, wrap
 from .ray_host import RayHost
 from .session import short_temp_root
@@ -37,7 +37,7 @@ class SocketHost(RayHost):
         return where
 
     def pack(self, method: WorkerMethod, shared: tuple[Any, ...], receivers: int) -> Any:
-        return wrap(shared, is_plain=method is Worker.collect, apart=True)
+        return wrap(shared, is_plain=method in COLLECTING, apart=True)
 
     def close(self, gently: bool = True) -> None:
         if self._channel:

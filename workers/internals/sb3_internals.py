@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecNormalize
 
 from ..libraries import is_stock
 
@@ -87,11 +85,6 @@ def likeliest_actions(policy: BasePolicy, observations: Any) -> torch.Tensor:
 def noise_features(distribution: Any) -> torch.Tensor:
     """What gSDE multiplies its noise with."""
     return distribution._latent_sde
-
-
-def add_to_returns(normalizer: VecNormalize, rewards: np.ndarray) -> None:
-    """One step's rewards, into the discounted returns and their statistics."""
-    normalizer._update_reward(rewards)
 
 
 def end_her_episode(buffer: Any, replica: int) -> None:

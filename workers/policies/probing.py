@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,18 @@ from .sampling import noise_for
 from .steps import ActionDistribution, PredictingPolicy, TorchPolicy, is_masked, is_recurrent, lstm_state
 
 SAMPLE_ROWS = 8
+MAX_BLOCK = 32
+
+
+class ActingStyle(NamedTuple):
+    """What actors are wanted for. The last two are as in `ActorPlan`."""
+
+    # How many rows are likely to ask at once.
+    rows: int = 1
+    # Whether the actors sample, as in training.
+    explores: bool = False
+    with_log_probs: bool = False
+    gathers: bool = False
 
 
 class RecentObservations:
@@ -47,22 +59,26 @@ def has_only_stock_layers(policy: torch.nn.Module) -> bool:
     return all(is_stock(type(layer)) for layer in policy.modules())
 
 
-def plan_for(model: BaseAlgorithm, observations: Batch, block: int, predicts: bool) -> ActorPlan:
+def plan_for(model: BaseAlgorithm, observations: Batch, style: ActingStyle, predicts: bool) -> ActorPlan:
     """The plan of an actor that runs a copy of the model's policy in torch, through `predict` if it `predicts`."""
     step, noise = _step_of(model, predicts), Noise()
-    unbuilt = dataclasses.replace(_unbuilt(model, predicts), build=PolicyBuilder.like(model))
+    unbuilt = dataclasses.replace(
+        _unbuilt(model, predicts), build=PolicyBuilder.like(model), with_log_probs=style.with_log_probs
+    )
     if not predicts and (found := _distribution(step, observations)):
         noise = noise_for(found.distribution, model.sde_sample_freq) or noise
     return ActorPlan(
         unbuilt,
         list(unbuilt.moments),
-        block,
+        min(style.rows, MAX_BLOCK),
         unbuilt.preprocess.space,
         model.action_space,
         noise,
         squashed=not predicts and model.policy.squash_output,
         mask_width=step.mask_width(),
         state_width=step.state_width(),
+        with_log_probs=style.with_log_probs,
+        gathers=style.gathers,
     )
 
 

@@ -41,7 +41,9 @@ def record_step(plan: ActorPlan, duplicate: TorchPolicy, learned: torch.nn.Modul
     ours = state_of(duplicate.policy).arrays
     data = {path: ours[path] for path in state.arrays if isinstance(ours.get(path), torch.Tensor)}
     named = data | duplicate.moments | block | {"readings": readings}
-    graph = record(act, vary, [block["actions"], block["next_state"], readings], named, duplicate.policy)
+    graph = record(
+        act, vary, [block["actions"], block["log_probs"], block["next_state"], readings], named, duplicate.policy
+    )
     tensors = {path: state.arrays[path] for path in data if path in graph.named}
     weight_names = [*tensors, *(name for name in duplicate.moments if name in graph.named)]
     return RecordedStep(dataclasses.replace(plan, model=graph, weight_names=weight_names), tensors)

@@ -39,6 +39,8 @@ class StepOutput(NamedTuple):
     state: torch.Tensor
     # As a `Probe` has them.
     readings: torch.Tensor
+    # SB3's, for a stochastic policy.
+    distribution: Any = None
 
 
 class ActionDistribution(NamedTuple):
@@ -57,6 +59,7 @@ class TorchPolicy:
     moments: dict[str, Any]
     build: Any = None
     policy: Any = None
+    with_log_probs: bool = False
 
     def __call__(self) -> Self:
         return self.around(self.build())
@@ -77,7 +80,7 @@ class TorchPolicy:
         seen = self.see(observations)
         if found := self.distribution(seen, mask, state.to(self.policy.device)):
             actions, readings = sample(found.distribution, found.log_std, noise.to(self.policy.device))
-            return StepOutput(actions, found.state, readings)
+            return StepOutput(actions, found.state, readings, found.distribution)
         with _Choices() as choices:
             actions = likeliest_actions(self.policy, seen)
         return StepOutput(actions, state, choices.readings(actions, self.policy.action_space))
@@ -111,7 +114,16 @@ class TorchPolicy:
         block["actions"].copy_(output.actions.reshape(block["actions"].shape))
         if block["state"].numel():
             block["next_state"].copy_(output.state)
+        if self.with_log_probs:
+            block["log_probs"].copy_(self._log_probs(output.distribution, block["actions"]))
         return output.readings
+
+    @torch.no_grad()
+    @unvalidated_distributions()
+    def _log_probs(self, distribution: Any, actions: torch.Tensor) -> torch.Tensor:
+        """Of the actions as they are stored, which is how an update will see them."""
+        is_choice = isinstance(self.policy.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        return distribution.log_prob(actions.long() if is_choice else actions.float().reshape(len(actions), -1))
 
     def load(self, names: list[str], weights: Weights) -> None:
         self.moments = {name: torch.tensor(value) for name, value in zip(names, weights.arrays, strict=True)}

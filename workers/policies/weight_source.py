@@ -16,6 +16,7 @@ from ..graphs.attributes import Attributes, Untraceable
 from .network_state import as_array, state_of
 from .preprocessing import ObservationPreprocessor, moments_of
 from .probing import (
+    ActingStyle,
     RecentObservations,
     has_only_stock_layers,
     is_scored_by_predict,
@@ -26,7 +27,6 @@ from .probing import (
 from .recording import record_step
 from .steps import TorchPolicy
 
-MAX_BLOCK = 32
 # A recording costs as much as many fragments, so a policy that keeps being changed runs in torch.
 MAX_RECORDINGS = 10
 # Between two checks of the actors. Layers of the user's are checked by the steps too.
@@ -48,7 +48,7 @@ class WeightSource:
 
     An actor is a second policy, built from the same seed and given all the data of the learner's. It is a recording
     of that policy where one can be made, and the policy itself otherwise. `may_be_changed` says that code of the
-    user's runs between two calls, and `explores` that the actors sample, as in training.
+    user's runs between two calls.
     """
 
     plan: ActorPlan
@@ -58,17 +58,16 @@ class WeightSource:
     def __init__(
         self,
         model: BaseAlgorithm,
-        rows: int,
+        style: ActingStyle,
         recent: RecentObservations,
         deploy: Deploy,
         may_be_changed: bool = False,
-        explores: bool = False,
     ) -> None:
         self._model, self._recent, self._deploy, self._may_be_changed = model, recent, deploy, may_be_changed
-        self._block = min(rows, MAX_BLOCK)
+        self._style = style
         self._has_own_layers = not has_only_stock_layers(model.policy)
         self._is_watched = may_be_changed or self._has_own_layers
-        self._predicts = not explores and is_scored_by_predict(model, recent.rows())
+        self._predicts = not style.explores and is_scored_by_predict(model, recent.rows())
         self._duplicate: Any = None
         # None for a network that may depend on anything.
         self._attributes: Attributes | None = None
@@ -102,7 +101,7 @@ class WeightSource:
             obstacle = "the policy acts in its own way"
         elif self._recordings >= MAX_RECORDINGS:
             obstacle = obstacle or "the policy keeps being changed"
-        self.plan = in_torch = plan_for(self._model, self._recent.rows(), self._block, self._predicts)
+        self.plan = in_torch = plan_for(self._model, self._recent.rows(), self._style, self._predicts)
         if not obstacle:
             obstacle = self._record()
             if not obstacle and (weights := self._check()):

@@ -23,6 +23,10 @@ class EnvCall(NamedTuple):
             return setattr(env, self.name, *self.arguments)
         return env.get_wrapper_attr(self.name)(*self.arguments, **self.keywords)
 
+    def is_pure(self) -> bool:
+        """Whether it depends on its arguments alone, so that it need not wait for a step to end."""
+        return self.name == "compute_reward" and not self.assigns
+
     def may_change_env(self) -> bool:
         return self.assigns or self.name not in _QUESTIONS
 

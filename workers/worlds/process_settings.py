@@ -31,6 +31,9 @@ class ProcessSettings:
             if getattr(*place, value) is not value:
                 self._first.setdefault(place, value)
 
+    def have_changed(self) -> bool:
+        return bool(self._first)
+
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
         current = {place: getattr(*place) for place in self._first}

@@ -152,6 +152,10 @@ class Replica:
         """False if the other side has hung up, so that nobody can tell."""
         return not (self.stack and self.stack.typed) or self.stack.typed.confirm_pairing(quiet_s)
 
+    def is_seen_in_step(self) -> bool:
+        """The same without waiting, for one that is in the middle of a request."""
+        return not (self.stack and self.stack.typed) or self.stack.typed.is_seen_in_step()
+
     def is_admitted(self, timeout_s: float) -> bool:
         """Whether one try at connecting gets a first frame. A server that is full hangs up, objects or stays silent."""
         try:

@@ -124,8 +124,10 @@ def test_nothing_but_rays_agents_outlives_a_killed_learner():
     shutil.rmtree(home, ignore_errors=True)
 
 
-def test_a_kill_during_a_save_loses_nothing_before_it():
+@pytest.mark.parametrize("pace", ["even", "free"])
+def test_a_kill_during_a_save_loses_nothing_before_it(pace):
     overrides = [
+        f"pace={pace}",
         "env.id=toys:Dice",
         "env.kwargs.observed=image",
         "algo=dqn",

@@ -91,10 +91,13 @@ class Counted(RolloutBuffer):
 DIALLED = f"env.wrappers=[{__name__}.Dialled]"
 
 
-def on_the_ledger(simulator, *overrides):
+both_paces = pytest.mark.parametrize("pace", ["even", "free"])
+
+
+def on_the_ledger(simulator, pace, *overrides):
     url = simulator("ledger", "--drop", 0.02, "--garble", 0.005)
     env = ("env=ledger", "env.launch=null", f"env.connection.url={url}", "eval.episodes=0")
-    summary = train(*env, "steps=2048", *overrides, saboteur("worker", [3]), workers=1)
+    summary = train(*env, "steps=2048", f"pace={pace}", *overrides, saboteur("worker", [3]), workers=1)
     assert summary["acting"] == "traced" and summary["faults"]["worker"] == 1 and summary["steps"] == 2048
     return Spy.last
 
@@ -110,9 +113,10 @@ def on_the_ledger(simulator, *overrides):
     ],
     ids=lambda overrides: overrides[0],
 )
-def test_each_rollout_buffer_obeys_the_ledger_under_faults(simulator, overrides):
-    seen = on_the_ledger(simulator, *ON_POLICY, *overrides)
-    assert check_rollout_buffers(seen) > 15
+@both_paces
+def test_each_rollout_buffer_obeys_the_ledger_under_faults(simulator, overrides, pace):
+    seen = on_the_ledger(simulator, pace, *ON_POLICY, *overrides)
+    assert check_rollout_buffers(seen, pace) > 15
     for buffer in seen.rollouts:
         if hasattr(buffer, "action_masks"):
             np.testing.assert_array_equal(buffer.action_masks, np.arange(4) != buffer.observations[..., 1:2] % 4)
@@ -131,8 +135,9 @@ def test_each_rollout_buffer_obeys_the_ledger_under_faults(simulator, overrides)
     ],
     ids=["qrdqn", "tqc", "crossq", "her", "own add"],
 )
-def test_each_replay_buffer_obeys_the_ledger_under_faults(simulator, overrides):
-    buffer = on_the_ledger(simulator, *OFF_POLICY, *overrides).model.replay_buffer
+@both_paces
+def test_each_replay_buffer_obeys_the_ledger_under_faults(simulator, overrides, pace):
+    buffer = on_the_ledger(simulator, pace, *OFF_POLICY, *overrides).model.replay_buffer
     if DIALLED in overrides:
         buffer.actions = choice_of(buffer.actions)
     if HER in overrides:
@@ -140,10 +145,15 @@ def test_each_replay_buffer_obeys_the_ledger_under_faults(simulator, overrides):
             part["observation"] for part in (buffer.observations, buffer.next_observations)
         )
         steps, lengths = buffer.observations[:256, :, 1], buffer.ep_length[:256]
-        np.testing.assert_array_equal(lengths == steps + 1, buffer.dones[:256] == 1)
-    assert buffer.size() == 256 and check_replay_buffer(buffer) > 15
+        # At a free pace, the last few episodes are split to fill the columns.
+        rows = slice(256 if pace == "even" else 200)
+        np.testing.assert_array_equal((lengths == steps + 1)[rows], buffer.dones[rows] == 1)
+    assert check_replay_buffer(buffer, pace) > 15
+    assert buffer.size() == 256 or (pace == "free" and buffer.size() > 256)
     if hasattr(buffer, "log"):
-        assert len(buffer.log) == 256 and not wrong_rows(*map(np.array, zip(*buffer.log, strict=True))).any()
+        logged = map(np.array, zip(*buffer.log, strict=True))
+        assert len(buffer.log) == buffer.size()
+        assert not wrong_rows(*logged, "episodes" if pace == "even" else "runs").any()
 
 
 def test_a_buffer_that_takes_time_limits_for_endings_still_bootstraps_from_a_fault(simulator):

@@ -16,7 +16,7 @@ from gymwire.train.config.algorithm import Algorithm
 from gymwire.train.learners.build import build_model
 from gymwire.workers.acting.actor import Actor
 from gymwire.workers.batches import each, setter, take
-from gymwire.workers.policies.probing import RecentObservations
+from gymwire.workers.policies.probing import ActingStyle, RecentObservations
 from gymwire.workers.policies.weight_source import WeightSource
 
 SAMPLES = 4000
@@ -42,7 +42,7 @@ def actor_and_model(name, observed, played, settings, rows):
     env = make_vec_env(Dice, 5, env_kwargs={"observed": observed, "played": played})
     model = build_model(Algorithm({"_target_": f"stable_baselines3.{name}", **settings}), env, True, 0, "cpu")
     sample = RecentObservations(env.reset())
-    publisher = WeightSource(model, rows, sample, lambda plan, *check: Actor(plan, 1).agrees(*check))
+    publisher = WeightSource(model, ActingStyle(rows), sample, lambda plan, *check: Actor(plan, 1).agrees(*check))
     publisher.weights()
     actor = Actor(pickle.loads(pickle.dumps(publisher.plan)), rows)
     assert (publisher.path == "traced") == ("Branching" not in str(settings))

@@ -3,16 +3,19 @@
 import contextlib
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
 from stable_baselines3 import PPO
+from stable_baselines3.common.logger import Logger
 from toys import Breaks, Dice
 
 from gymwire.envs import ConnectionFault, GymwireError
 from gymwire.envs.examples.ledger import Ledger
 from gymwire.envs.recipe import recipe_for
-from gymwire.train.learners.fragment_source import FragmentSource
+from gymwire.train.sources.even_source import EvenSource
+from gymwire.train.sources.free_source import FreeSource
 from gymwire.train.stopwatch import Stopwatch
 from gymwire.workers.hosts.base import Placement, PoolListener
 from gymwire.workers.hosts.local_host import LocalHost
@@ -53,10 +56,12 @@ def pool_in(host, env, listener, **settings):
     return contextlib.closing(pool)
 
 
-def source_for(pool):
+def source_for(pool, kind=EvenSource):
     model = PPO("MlpPolicy", PoolVecEnv(pool, ScoreUnit()), n_steps=8, batch_size=24, seed=0)
     pool.begin()
-    return FragmentSource(model, pool, RecentObservations(pool.observe()), Stopwatch({}), is_observed=True)
+    model._total_timesteps = 10**6
+    model.set_logger(Logger(None, []))
+    return kind(model, pool, RecentObservations(pool.observe()), Stopwatch({}), is_observed=True)
 
 
 @pytest.fixture(scope="module", params=[LocalHost, SocketHost, RayHost])
@@ -118,6 +123,18 @@ def test_each_fault_is_told_once_and_cuts_at_most_one_segment(host, simulator):
         fragment = source_for(pool).fetch(100).raw
     cuts = sum(segment.ending == "cut" for segment in fragment.segments)
     assert len(fragment.rewards) == 300 and 3 < cuts <= len(listener.faults) < cuts + 12
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_at_a_free_pace_a_worker_goes_on_between_calls_until_the_next_rollout_is_full(host, blocking):
+    with pool_in(host, Breaks, Listener(), kwargs={"how": "never"}, blocking=blocking) as pool:
+        source = source_for(pool, FreeSource)
+        assert len(source.fetch(20).raw) == 60
+        time.sleep(1)
+        begun = sum(pool.on_envs(lambda env: env.unwrapped.count, range(3)))
+        # Envs that never wait have no thread of their own in this process.
+        assert begun == 120 or (host is LocalHost and not blocking and 60 <= begun < 120)
+        assert len(source.fetch(20).raw) == 60
 
 
 def test_a_bug_names_its_replica_and_a_closed_pool_says_so(host):

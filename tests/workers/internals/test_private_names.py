@@ -71,14 +71,11 @@ def test_replaced_methods_are_called_and_not_saved_and_the_action_noise_stays_on
     assert not {"collect_rollouts", "_setup_learn", "_excluded_save_params"} & vars(SAC.load(file)).keys()
 
 
-def test_policies_normalisation_and_her():
+def test_policies_and_her():
     policy, seen = PPO("MlpPolicy", dice("box"), use_sde=True).policy, torch.ones(1, 3)
     distribution = policy.get_distribution(seen)
     assert sb3.noise_features(distribution).shape == (1, 64)
     torch.testing.assert_close(sb3.likeliest_actions(policy, seen), distribution.mode())
-    normalizer = VecNormalize(dice())
-    sb3.add_to_returns(normalizer, np.float32([1, 3]))
-    assert normalizer.returns.tolist() == [1, 3] and normalizer.ret_rms.mean == pytest.approx(2, rel=1e-3)
     her = DQN("MultiInputPolicy", BitFlippingEnv(30), replay_buffer_class=HerReplayBuffer, buffer_size=9).learn(4)
     sb3.end_her_episode(her.replay_buffer, 0)
     assert her.replay_buffer.ep_length[:5, 0].tolist() == [4, 4, 4, 4, 0]

@@ -53,9 +53,9 @@ def test_the_ledger_check_sees_each_kind_of_wrong_row():
 
 @on_ray
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
-@pytest.mark.parametrize("program", ["ours", "independent"])
+@pytest.mark.parametrize(("program", "pace"), [("ours", "even"), ("independent", "even"), ("ours", "free")])
 def test_every_row_obeys_the_ledger_under_drops_stalls_garbled_frames_and_killed_workers(
-    simulator, algo, program, capsys
+    simulator, algo, program, pace, capsys
 ):
     if program == "independent" and not SHARED.exists():
         pytest.skip("needs the independent simulator")
@@ -72,12 +72,14 @@ def test_every_row_obeys_the_ledger_under_drops_stalls_garbled_frames_and_killed
         "env.replicas=24",
         "steps=12288",
         f"algo={algo}",
+        f"pace={pace}",
         *tuning,
         saboteur("worker", [3, 9]),
         workers=2,
     )
     seen = Spy.last
-    assert (check_rollout_buffers(seen) if algo == "ppo" else check_replay_buffer(seen.model.replay_buffer)) > 80
+    cuts = check_rollout_buffers(seen, pace) if algo == "ppo" else check_replay_buffer(seen.model.replay_buffer, pace)
+    assert cuts > 80
     check_episodes(seen)
     assert summary["steps"] == 12288
     assert summary["faults"]["worker"] == 2 and {"dropped", "garbled", "timeout"} <= summary["faults"].keys()

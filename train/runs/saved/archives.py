@@ -61,9 +61,10 @@ def save(
                 archive.writestr(STATE, json.dumps({**job_state, "learner": learner}, default=float))
 
 
-def amend_card(path: Path, entries: dict[str, Any]) -> None:
+def amend_card(path: Path, entries: dict[str, Any], copy: Path | None = None) -> None:
+    """In the file itself, or in a `copy` of it."""
     card = read(path) | entries
-    with zipfile.ZipFile(path) as old, replacing(path) as file, zipfile.ZipFile(file, "w") as new:
+    with zipfile.ZipFile(path) as old, replacing(copy or path) as file, zipfile.ZipFile(file, "w") as new:
         new.writestr(CARD, json.dumps(card, ensure_ascii=False))
         for name in old.namelist():
             if name != CARD:

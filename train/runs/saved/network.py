@@ -10,7 +10,7 @@ from ....envs.scrubbing import is_secret
 from ....workers.acting.probe import Probe
 from ....workers.batches import Batch, by_key
 from ....workers.policies.network_state import restore_state, state_of
-from ....workers.policies.probing import is_scored_by_predict, plan_for, probe_of
+from ....workers.policies.probing import ActingStyle, is_scored_by_predict, plan_for, probe_of
 from .members import read_arrays, read_state, write_arrays, write_state
 
 NETWORK, PROBE = "gymwire/network", "gymwire/probe"
@@ -23,7 +23,7 @@ def write_network(archive: zipfile.ZipFile, model: BaseAlgorithm, observations: 
     # A network that fails may be why the run is ending, and its weights are still worth saving.
     with contextlib.suppress(Exception):
         predicts = is_scored_by_predict(model, observations)
-        probe = probe_of(model, plan_for(model, observations, 1, predicts), observations)
+        probe = probe_of(model, plan_for(model, observations, ActingStyle(), predicts), observations)
         parts = by_key(probe.observations)
         about = {"keys": list(parts), "tolerance": probe.tolerance}
         arrays = [probe.noise, probe.readings, *parts.values()]
@@ -48,7 +48,7 @@ def read_probe(archive: zipfile.ZipFile) -> Probe | None:
 def computes_as_saved(model: BaseAlgorithm, saved: Probe) -> bool:
     """Through the policy step or through `predict`, either of which may have made the probe."""
     for predicts in (True,) if is_scored_by_predict(model, saved.observations) else (False, True):
-        plan = plan_for(model, saved.observations, 1, predicts)
+        plan = plan_for(model, saved.observations, ActingStyle(), predicts)
         if plan.noise.shape == saved.noise.shape[1:]:
             now = probe_of(model, plan, saved.observations, saved.noise)
             if saved._replace(tolerance=max(saved.tolerance, now.tolerance)).admits(now.readings):

@@ -1,8 +1,8 @@
-"""Fetching fragments from the workers, and normalising them as VecNormalize would."""
+"""What fetching fragments from the workers takes at either pace, and normalising them as VecNormalize would."""
 
 import dataclasses
 import functools
-import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import cloudpickle
@@ -14,17 +14,17 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ...envs.errors import GymwireError
 from ...workers.acting.fragments import Fragment, FragmentRequest
-from ...workers.batches import Batch, by_key, each, take
-from ...workers.internals.sb3_internals import add_to_returns
+from ...workers.batches import Batch, by_key, each
 from ...workers.policies.preprocessing import ObservationPreprocessor, moments_of, observation_statistics
-from ...workers.policies.probing import RecentObservations
+from ...workers.policies.probing import ActingStyle, RecentObservations
 from ...workers.policies.weight_source import WeightSource
 from ...workers.pool import Pool
 from ..stopwatch import Stopwatch
+from .advice import PaceRecord
 from .rollout import Rollout
 
 
-class FragmentSource:
+class FragmentSource(ABC):
     """A learner's source of steps. `is_observed` says that code of the user's may see them or change the policy."""
 
     def __init__(
@@ -34,53 +34,37 @@ class FragmentSource:
         self._env = model.env
         self.is_observed = self.wants_infos = is_observed
         deploy = functools.partial(pool.deploy, "training")
-        self.weight_source = WeightSource(model, len(pool.shards[0]), recent, deploy, is_observed, explores=True)
+        self.weight_source = WeightSource(model, self._acting_style(), recent, deploy, is_observed)
         self.transpose = ObservationPreprocessor(model).transpose
+        self.record = PaceRecord()
 
     def fetch(self, steps: int, first_step: int = 0, random_chances: Sequence[float] | None = None) -> Rollout:
-        """These steps from every replica, after the `first_step` that the same rollout already has.
-
-        Young statistics move a lot with each step, so no part of a fragment is longer than all before it.
-        """
+        """This many steps for each replica, after the `first_step` that the same rollout already has."""
         if self._model.env is not self._env:
             raise GymwireError(
                 "The model's env was replaced during training, which the workers cannot follow. Use env.wrappers, or "
                 "wrap it in the algorithm's constructor."
             )
-        rollout, done = None, 0
-        while done < steps:
-            end = min(steps, done + self._steps_seen())
-            part = self._fetch_part(end - done, first_step + done, random_chances and random_chances[done:end])
-            if rollout:
-                part = Rollout(rollout.raw.then(part.raw), rollout.seen.then(part.seen), part.replicas)
-            rollout, done = part, end
-        assert rollout
+        rollout = self._fetch(steps, first_step, random_chances)
+        self.record.steps += len(rollout.raw)
         if normalizer := self._model.get_vec_normalize_env():
             _scale_rewards(rollout, normalizer)
         return rollout
 
-    def _steps_seen(self) -> int:
-        """By each replica, according to the observation statistics. Without any, there is no limit."""
-        if not (statistics := self._moving_statistics()):
-            return sys.maxsize
-        running = next(iter(statistics.values()))
-        if running.count < 1:
-            self._add_to_statistics(self._pool.observe())
-        return max(int(running.count) // self._model.n_envs, 1)
+    @abstractmethod
+    def stop(self) -> None:
+        """No more will be fetched."""
 
-    def _fetch_part(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> Rollout:
-        model, weights = self._model, self.weight_source.weights()
-        noise = cloudpickle.dumps(model.action_noise) if model.action_noise else None
-        raw, times = self._pool.collect(
-            FragmentRequest(steps, weights, first_step, self.wants_infos, random_chances, noise)
-        )
-        self._stopwatch.add(times._asdict())
-        # With the statistics that the workers had, which are only then brought up to date.
-        rollout = Rollout(raw, self._as_seen(raw), model.n_envs)
-        self._recent.add(take(raw.last_observations, rollout.lasts))
-        if self._moving_statistics():
-            self._add_to_statistics(each(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.raw_timeline))
-        return rollout
+    @abstractmethod
+    def _acting_style(self) -> ActingStyle: ...
+
+    @abstractmethod
+    def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> Rollout: ...
+
+    def _request(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> FragmentRequest:
+        weights, noise = self.weight_source.weights(), self._model.action_noise
+        pickled = cloudpickle.dumps(noise) if noise else None
+        return FragmentRequest(steps, weights, first_step, self.wants_infos, random_chances, pickled)
 
     def _as_seen(self, raw: Fragment) -> Fragment:
         both = raw.observations, raw.last_observations
@@ -97,15 +81,27 @@ class FragmentSource:
         normalizer = self._model.get_vec_normalize_env()
         return observation_statistics(normalizer) if normalizer and normalizer.training else {}
 
+    def _start_statistics(self) -> int | None:
+        """The observations that they have seen, which are at least the first ones. None if there are none to keep."""
+        if not (statistics := self._moving_statistics()):
+            return None
+        running = next(iter(statistics.values()))
+        if running.count < 1:
+            self._add_to_statistics(self._pool.observe())
+        return int(running.count)
+
     def _add_to_statistics(self, observations: Batch) -> None:
         for key, running in self._moving_statistics().items():
             running.update(by_key(observations)[key].astype(np.float64))
 
 
 def _scale_rewards(rollout: Rollout, normalizer: VecNormalize) -> None:
-    normalizer.returns[rollout.starts] = 0
-    for step, (rewards, dones) in enumerate(zip(rollout.raw_rewards, rollout.dones, strict=True)):
+    """By the spread of each replica's discounted return."""
+    rewards, goes_on, returns = rollout.raw.rewards, ~rollout.raw.episode_starts(), normalizer.returns
+    scaled = np.empty_like(rewards)
+    for replicas, rows in rollout.turns():
         if normalizer.training:
-            add_to_returns(normalizer, rewards)
-        rollout.rewards[step] = normalizer.normalize_reward(rewards)
-        normalizer.returns[dones] = 0
+            returns[replicas] = returns[replicas] * goes_on[rows] * normalizer.gamma + rewards[rows]
+            normalizer.ret_rms.update(returns[replicas])
+        scaled[rows] = normalizer.normalize_reward(rewards[rows])
+    rollout.rewards[:] = rollout.by_step(scaled)

@@ -1,0 +1,1 @@
+"""Where a learner's steps come from, at either pace."""

@@ -1,0 +1,102 @@
+"""`pace=free`: whichever steps are finished first, from replicas that go on while the learner updates."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from ...workers.acting.fragments import FragmentRequest
+from ...workers.acting.free_collector import Order
+from ...workers.acting.scheduler import TimeSpent
+from ...workers.batches import take
+from ...workers.internals.sb3_internals import AlgorithmInternals
+from ...workers.policies.probing import ActingStyle
+from ...workers.worker import Worker
+from .backlog import Backlog
+from .fragment_source import FragmentSource
+from .rollout import MixedRollout
+from .shares import Allowances, ReplicaWeights
+
+# The steps for each replica that an off-policy run may be ahead of its learner, however short its rollouts are.
+LEAST_LEAD = 4
+# The bounds of one round's wait for more steps.
+SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.0005, 0.25
+# Replies come one by one, so actors answer few rows at a time. From this many weights on, spare rows cost.
+FEW_ROWS, FEWER_ROWS, LARGE_NETWORK = 8, 2, 100_000
+
+
+class FreeSource(FragmentSource):
+    """A source that keeps the workers collecting, up to one rollout beyond the one that is being fetched.
+
+    So the steps of a rollout were chosen by the learner's weights, or by those before the last update.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._backlog, self._allowances = Backlog(), Allowances(self._pool.shards)
+        self._weights = ReplicaWeights(self._pool.replicas)
+        self._version = 0
+        # The steps that came lately in rounds that waited, and how long those took.
+        self._recent_steps = self._recent_s = 0.0
+
+    def stop(self) -> None:
+        self._pool.trade(Order(None, self._version, 0), [0] * len(self._pool.shards))
+
+    def _acting_style(self) -> ActingStyle:
+        rows, gathers = len(self._pool.shards[0]), self._pool.ask_one(Worker.overlaps)
+        if gathers:
+            size = sum(parameter.numel() for parameter in self._model.policy.parameters())
+            rows = min(rows, FEW_ROWS if size < LARGE_NETWORK else FEWER_ROWS)
+        return ActingStyle(rows, True, isinstance(self._model, OnPolicyAlgorithm), gathers)
+
+    def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> MixedRollout:
+        replicas = self._pool.replicas
+        self._start_statistics()
+        self._version += 1
+        self._fill_backlog(self._request(steps, 0, random_chances), steps * replicas)
+        raw = self._backlog.take_oldest(steps * replicas).split_before(np.arange(replicas) * steps)
+        self._recent.add(take(raw.observations, slice(None, None, steps)))
+        # The log-probabilities are the workers' own, so nothing has to be scaled as they scaled it.
+        self._add_to_statistics(raw.observations)
+        rollout = MixedRollout(raw, self._as_seen(raw), replicas, self._weights.after(raw.streams()))
+        self._log_lag(self._version - rollout.versions)
+        return rollout
+
+    def _fill_backlog(self, request: FragmentRequest, wanted: int) -> None:
+        """The first round publishes the weights, and does not wait."""
+        limit, start, times = self._limit(wanted), time.perf_counter(), list[TimeSpent]()
+        informed, wait_s = None, 0.0
+        while not times or len(self._backlog) < wanted:
+            # A worker that has been replaced needs the request again.
+            order = Order(None if informed == self._pool.generations else request, self._version, wait_s)
+            informed, before, began = list(self._pool.generations), len(self._backlog), time.perf_counter()
+            deliveries = self._pool.trade(order, self._allowances.share_out(limit - before))
+            self._allowances.settle(deliveries)
+            self._backlog.add(delivery.fragment for delivery in deliveries)
+            times.append(TimeSpent.mean(delivery.times for delivery in deliveries))
+            if wait_s:
+                self._recent_steps = 0.7 * self._recent_steps + len(self._backlog) - before
+                self._recent_s = 0.7 * self._recent_s + time.perf_counter() - began
+            expected_s = (wanted - len(self._backlog)) * self._recent_s / max(self._recent_steps, 1)
+            wait_s = min(max(expected_s, SHORTEST_WAIT_S), LONGEST_WAIT_S)
+        self._note_times(time.perf_counter() - start, TimeSpent(*map(sum, zip(*times, strict=True))))
+
+    def _limit(self, wanted: int) -> int:
+        """How many steps may be begun and not yet fetched."""
+        model, replicas = self._model, self._pool.replicas
+        lead = wanted if isinstance(model, OnPolicyAlgorithm) else max(wanted, LEAST_LEAD * replicas)
+        # Near the end there is room for one step of each replica that may never come, and no more.
+        rollouts_left = max(-((model.num_timesteps - AlgorithmInternals(model).total_steps) // wanted), 1)
+        return min(wanted + lead, rollouts_left * wanted + replicas)
+
+    def _note_times(self, waited_s: float, times: TimeSpent) -> None:
+        """The workers' time overlaps the learner's, so only the learner's wait is split as theirs is."""
+        self.record.add(waited_s, times)
+        self._stopwatch.add({part: waited_s * seconds / sum(times) for part, seconds in times._asdict().items()})
+
+    def _log_lag(self, lags: np.ndarray) -> None:
+        logger = self._model.logger
+        logger.record_mean("rollout/lag_mean", lags.mean().item())
+        logger.record("rollout/lag_max", max(int(lags.max()), logger.name_to_value.get("rollout/lag_max", 0)))

@@ -1,0 +1,146 @@
+"""Streams that never stand still: they share one allowance of steps, and go on between the learner's calls."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from ...envs.loop import wait
+from ..worlds.replica import Replica
+from .actor import Actor
+from .fragments import Fragment, FragmentRequest
+from .jobs import JobsInTurn, OverlappedJobs, ReplicaJob
+from .scheduler import Scheduler, TimeSpent, drain
+from .segment_writer import EndlessSegmentWriter, hand_over
+from .step_table import StepTable
+from .stream import stream
+
+
+class Order(NamedTuple):
+    """What the learner tells all workers in one round."""
+
+    # None if the last one still holds. Its `steps` are only those after which a stream draws new noise.
+    request: FragmentRequest | None
+    # The number that marks the steps that the request's weights choose.
+    version: int
+    # How long to go on collecting before the delivery.
+    wait_s: float
+
+
+class Delivery(NamedTuple):
+    """All the steps that a worker has finished since its last delivery."""
+
+    fragment: Fragment
+    # The steps that have been sent and not yet answered.
+    in_flight: int
+    times: TimeSpent
+
+
+class FreeCollector:
+    """The maker of a worker's fragments with `pace=free`. Use it `among_jobs` only."""
+
+    def __init__(self, replicas: Sequence[Replica], scheduler: Scheduler, actor: Actor) -> None:
+        self.actor, self._scheduler, self._table = actor, scheduler, StepTable(actor.plan)
+        self._writers = [EndlessSegmentWriter(replica, row, self._table) for row, replica in enumerate(replicas)]
+        self._jobs = scheduler.new_jobs(self._act)
+        self._version: int | None = None
+        # The steps that have been begun and not delivered.
+        self._begun = 0
+        # The rows that evaluation has, and those whose connection is being listened to.
+        self._lent, self._confirming = set[int](), set[int]()
+        self._clocks = self._read_clocks()
+
+    def trade(self, order: Order, allowance: int) -> Delivery:
+        """Begin steps until `allowance` of them are undelivered. Whatever this delivers counts against it for good."""
+        jobs, rows = self._jobs, range(len(self._writers))
+        if order.request:
+            self.actor.load(order.request.weights)
+            self._version = order.version
+            for writer in self._writers:
+                writer.follow(self.actor, order.request)
+        self._start(rows)
+        jobs.allowance = max(allowance - self._begun, 0)
+        jobs.go_on(order.wait_s)
+        if jobs.failure:
+            raise jobs.failure
+
+        fragment = hand_over(self._writers, self._table, self.actor, is_marked=True)
+        self._begun = sum(writer.is_in_flight for writer in self._writers)
+        before, self._clocks = self._clocks, self._read_clocks()
+        spent = (now - then for now, then in zip(self._clocks, before, strict=True))
+        return Delivery(fragment, self._begun, TimeSpent.of(*spent))
+
+    def work_until(self, is_called: Callable[[], bool]) -> None:
+        """Between two calls. Overlapped jobs need no such telling."""
+        if isinstance(self._jobs, JobsInTurn):
+            self._jobs.work_until(is_called)
+
+    def pause(self, rows: Collection[int]) -> None:
+        """Wait until these replicas are between two steps. They stay so until the next trade."""
+        self._jobs.stop(rows, lambda: bool(self._scheduler.supervisor.check()))
+
+    def confirm_pairing(self) -> None:
+        """Each stream falls silent once, and goes on without waiting for the others."""
+
+        def confirm(row: int) -> None:
+            self._confirm(row, self._writers[row].replica.is_seen_in_step)
+            self._start([row])
+
+        self._scheduler.map(confirm, range(len(self._writers)))
+
+    @contextlib.contextmanager
+    def lending(self, row: int) -> Iterator[None]:
+        """Meanwhile the row's stream does not use its replica."""
+        self._confirm(row, lambda: bool(self._scheduler.supervisor.check()))
+        self._lent.add(row)
+        try:
+            yield
+        finally:
+            self._lent.remove(row)
+
+    def end(self, is_gentle: bool) -> None:
+        """A replica that does not answer soon, or at once unless it `is_gentle`, loses its episode."""
+        if is_gentle:
+            drain(self._jobs, list(range(len(self._writers))))
+        self._jobs.cancel()
+
+    def _start(self, rows: Collection[int]) -> None:
+        # A new worker has no weights until the learner has noticed it.
+        for row in rows if self._version is not None and not self._jobs.failure else ():
+            if not (row in self._jobs or row in self._lent or row in self._confirming):
+                self._jobs.start(row, self._job(self._writers[row]))
+
+    def _job(self, writer: EndlessSegmentWriter) -> ReplicaJob:
+        try:
+            yield from stream(writer.replica, self.actor, writer.row, writer)
+        except asyncio.CancelledError:
+            writer.replica.close()
+            raise
+        finally:
+            writer.leave()
+
+    def _act(self, rows: list[int]) -> None:
+        actor, writers, behaviour = self.actor, self._writers, self._table.behaviour
+        actor.act(rows)
+        self._begun += len(rows)
+        log_prob = actor.log_probs.item
+        for row in rows:
+            writers[row].is_in_flight = True
+            behaviour[writers[row].slot] = self._version, log_prob(row)
+
+    def _confirm(self, row: int, give_up: Callable[[], bool]) -> None:
+        while row in self._confirming:
+            wait(asyncio.sleep(OverlappedJobs.LOOK_S))
+        if row in self._lent:
+            return
+        self._confirming.add(row)
+        try:
+            self._jobs.stop([row], give_up)
+            if row not in self._jobs:
+                self._writers[row].replica.confirm_pairing()
+        finally:
+            self._confirming.remove(row)
+
+    def _read_clocks(self) -> tuple[float, float, float]:
+        return time.perf_counter(), self._jobs.busy_s(), self._jobs.inference_s
