@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -31,6 +32,8 @@ class Guard(Protocol):
 
 
 _guard = contextvars.ContextVar[Guard | None]("guard", default=None)
+# Blocking replicas are built at the same time, and none may get a module that another is still loading.
+_LOADING_FILES = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -67,12 +70,13 @@ def load_module(source: str) -> ModuleType:
         # There `envs` means this package, and a second copy of it would have its own Env class.
         package = sys.modules.setdefault("envs", sys.modules["gymwire.envs"])
         package.__path__ = list(dict.fromkeys([*package.__path__, os.path.abspath("envs")]))
-    # What a module's own code names while it loads is not the config's doing.
-    with gym_importable(), guarded_by(None):
-        if source.endswith(".py"):
-            return _load_file(Path(source).expanduser().resolve(), source)
-        if in_checkout and source.startswith("envs."):
+        if source.startswith("envs.") and not source.endswith(".py"):
             source = f"gymwire.{source}"
+    if source.endswith(".py"):
+        with _LOADING_FILES:
+            return _load_file(Path(source).expanduser().resolve(), source)
+    # Each replica asks several times. Another thread may still be loading it, which `import_module` waits for.
+    with contextlib.nullcontext() if source in sys.modules else _loading():
         try:
             return importlib.import_module(source)
         except ModuleNotFoundError as error:
@@ -91,6 +95,13 @@ def names_in(code: CodeType, operations: str = "") -> Iterator[str]:
             yield from names_in(inner, operations)
 
 
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    """What a module's own code names while it loads is not the config's doing."""
+    with gym_importable(), guarded_by(None):
+        yield
+
+
 def _load_file(file: Path, as_written: str) -> ModuleType:
     if not file.is_file():
         neighbours = [str(Path(as_written).with_name(other.name)) for other in file.parent.glob("*.py")]
@@ -105,7 +116,8 @@ def _load_file(file: Path, as_written: str) -> ModuleType:
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            with _loading():
+                spec.loader.exec_module(sys.modules[name])
         except BaseException as error:
             del sys.modules[name]
             if isinstance(error, ImportError) and "no known parent package" in str(error):

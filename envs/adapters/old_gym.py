@@ -28,7 +28,7 @@ def gym_importable() -> Iterator[None]:
         aliases = {
             name.replace("gymnasium", "gym", 1): module
             for name, module in list(sys.modules.items())
-            if is_missing and name.partition(".")[0] == "gymnasium"
+            if is_missing and (name == "gymnasium" or name.startswith("gymnasium."))
         }
         sys.modules.update(aliases)
         try:
