@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import json
 import os
 import subprocess
@@ -15,11 +16,16 @@ from typing import Any
 
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workloads import LATENCY_MS, WIRE, WORKLOADS, Workload, memory_mib
+from workloads import LATENCY_MS, WIRE, WIRE_PENDULUM, WORKLOADS, Workload, cpu_s, memory_mib
 
 HERE = Path(__file__).resolve().parent
 RUN = [sys.executable, str(HERE.parent / "train" / "run.py")]
-PEERS = HERE.parent / ".venv-peers"
+PEERS, SAMPLE_FACTORY = HERE.parent / ".venv-peers", HERE.parent / ".venv-sample-factory"
+ENV_CLASSES = {
+    WIRE: "gymwire.envs.examples.cartpole:CartPole",
+    WIRE_PENDULUM: "gymwire.envs.examples.pendulum:Pendulum",
+}
+PEER_TIMEOUT_S = 1800
 # RLlib starts a stock Ray, which calls cloud metadata hosts. In here nothing gets out.
 _ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -32,10 +38,11 @@ def options(description: str, parts: Sequence[str] = (), with_peers: bool = Fals
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if with_peers and not given.isolated:
-        if not (PEERS / "ready").exists():
-            subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-            subprocess.run([PEERS / "bin/python", "-m", "pip", "install", "-qr", HERE / "peers.txt"], check=True)
-            (PEERS / "ready").touch()
+        for folder, requirements in ((PEERS, "peers.txt"), (SAMPLE_FACTORY, "sample_factory.txt")):
+            if not (folder / "ready").exists():
+                subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+                subprocess.run([folder / "bin/python", "-m", "pip", "install", "-qr", HERE / requirements], check=True)
+                (folder / "ready").touch()
         os.execvp(_ISOLATE[0], [*_ISOLATE, sys.executable, *sys.argv, "--isolated"])
     return given
 
@@ -58,18 +65,18 @@ class Result:
     # In steady state: from the first row that was logged after an update, to the last.
     steps_per_second: float
     memory_mib: float
+    # Of all its processes, without the simulator.
+    cpu_s_per_step: float = 0
     summary: dict[str, Any] | None = None
     first_step_s: float = 0
     command_s: float = 0
+    # In steady state too. Each costs a reset, which takes a reply and is no step.
+    episodes_per_step: float = 0
 
 
 def overrides_for(workload: Workload, url: str) -> list[str]:
     env = workload.env
-    words = (
-        ["env.id=gymwire.envs.examples.cartpole:CartPole", f"env.connection.url={url}"]
-        if env == WIRE
-        else [f"env.id={env}"]
-    )
+    words = [f"env.id={ENV_CLASSES[env]}", f"env.connection.url={url}"] if env in ENV_CLASSES else [f"env.id={env}"]
     words += [
         f"algo={workload.algo.lower().replace('recurrent', 'recurrent_')}",
         f"env.replicas={workload.replicas}",
@@ -82,29 +89,43 @@ def gymwire(*overrides: str, output: Path | None = None, **environment: str) -> 
     """One `train/run.py` command, without the final evaluation unless the overrides ask for it."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, started, memory, first = output or Path(scratch, "run"), time.perf_counter(), 0.0, 0.0
-        command = [*RUN, "eval.episodes=0", f"output={folder}", *overrides]
+        command, cpu_times = [*RUN, "eval.episodes=0", f"output={folder}", *overrides], []
         with subprocess.Popen(
             command, cwd=HERE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
         ) as job:
             for line in job.stdout:
                 if "steps/s |" in line and not first:
                     first, memory = time.perf_counter() - started, memory_mib(psutil.Process(job.pid))
+                if "steps/s |" in line:
+                    cpu_times.append((int(line.partition("/")[0].replace(",", "")), cpu_s(psutil.Process(job.pid))))
         if job.returncode:
             raise SystemExit(f"{command} failed")
         command_s = time.perf_counter() - started
         events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
         rows = events.Scalars("train/learning_rate") if "train/learning_rate" in events.Tags()["scalars"] else []
         speed = (rows[-1].step - rows[0].step) / (rows[-1].wall_time - rows[0].wall_time) if len(rows) > 1 else 0
-        return Result(speed, memory, json.loads((folder / "summary.json").read_text()), first, command_s)
+        cpu = (cpu_times[-1][1] - cpu_times[0][1]) / max(cpu_times[-1][0] - cpu_times[0][0], 1)
+        summary = json.loads((folder / "summary.json").read_text())
+        ended = _episodes_per_step(folder, rows[0].step, rows[-1].step) if speed else 0
+        return Result(speed, memory, cpu, summary, first, command_s, ended)
+
+
+def _episodes_per_step(folder: Path, first: int, last: int) -> float:
+    with (folder / "episodes.csv").open() as file:
+        return sum(first < int(episode["step"]) <= last for episode in csv.DictReader(file)) / (last - first)
 
 
 def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1) -> Result:
     python = sys.executable if name == "ray-vec-env" else PEERS / "bin/python"
+    program = [python, HERE / "peer.py"]
+    if name == "sample-factory":
+        program = [SAMPLE_FACTORY / "bin/python", HERE / "sample_factory_peer.py"]
     started = time.perf_counter()
     done = subprocess.run(
-        [python, HERE / "peer.py", name, workload, url, *map(str, more)],
+        [*program, name, workload, url, *map(str, more)],
         capture_output=True,
         text=True,
+        timeout=PEER_TIMEOUT_S,
         env=os.environ | {"PEER_THREADS": str(threads)},
     )
     if done.returncode:

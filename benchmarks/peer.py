@@ -4,31 +4,13 @@ python peer.py PEER WORKLOAD URL [STEPS]. The peer `ray-vec-env` is stock SB3 on
 """
 
 import functools
-import json
 import os
 import sys
-import time
 from typing import Any
 
 import gymnasium
-import psutil
 import torch
-from workloads import UNTUNED, WIRE, WORKLOADS, BlockingCartPole, Pixels, Workload, memory_mib
-
-
-class Stopwatch:
-    """Starts after the first update."""
-
-    start: tuple[int, float] | None = None
-
-    def after_update(self, steps: int) -> None:
-        if not self.start:
-            self.memory = memory_mib(psutil.Process())
-            self.start = steps, time.perf_counter()
-
-    def report(self, steps: int) -> None:
-        speed = (steps - self.start[0]) / (time.perf_counter() - self.start[1])
-        print(json.dumps({"steps_per_second": speed, "memory_mib": self.memory}), flush=True)
+from workloads import ALL, SNAPSHOTS, WIRE, BlockingCartPole, Pixels, Stopwatch, Workload, keep_snapshot, policy_layers
 
 
 def env_maker(workload: Workload, url: str) -> Any:
@@ -61,15 +43,19 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
         def _on_rollout_start(self) -> None:
             if self.model.num_timesteps > getattr(self.model, "learning_starts", 0):
                 stopwatch.after_update(self.model.num_timesteps)
+            if SNAPSHOTS in os.environ:
+                keep_snapshot(policy_layers(self.model))
 
         def _on_step(self) -> bool:
             return True
 
     policy = "CnnPolicy" if "Pixels" in workload.env else "MlpPolicy"
     policy = policy.replace("Policy", "LstmPolicy") if workload.algo == "RecurrentPPO" else policy
-    model = getattr(library, workload.algo)(policy, env, seed=0, device="cpu", **workload.settings)
+    seed = int(os.environ.get("PEER_SEED", 0))
+    model = getattr(library, workload.algo)(policy, env, seed=seed, device="cpu", **workload.settings)
     model.learn(steps, Timer())
-    stopwatch.report(model.num_timesteps)
+    stopwatch.after_update(model.num_timesteps)
+    stopwatch.report()
     env.close()
 
 
@@ -100,14 +86,14 @@ def run_rllib(workload: Workload, url: str, steps: int) -> None:
     for iteration in range(1, iterations + 1):
         algorithm.train()
         stopwatch.after_update(iteration * batch)
-    stopwatch.report(iterations * batch)
+    stopwatch.report()
     algorithm.stop()
     ray.shutdown()
 
 
 if __name__ == "__main__":
     peer, name, url, *more = sys.argv[1:]
-    workload = (WORKLOADS | UNTUNED)[name]
+    workload = ALL[name]
     torch.set_num_threads(int(os.environ["PEER_THREADS"]))
     steps = int(more[0]) if more else workload.steps
     run_rllib(workload, url, steps) if peer == "rllib" else run_sb3(peer, workload, url, steps)

@@ -23,9 +23,9 @@ FAULTS = ("--drop", 0.001, "--garble", 0.0005, "--stall", 0.00001, "--stall-s", 
 class Tormentor(BaseCallback):
     """Kills a worker in the middle of a fragment now and then, samples resources, and checks the buffer at the end."""
 
-    def __init__(self, report: str) -> None:
+    def __init__(self, report: str, pace: str) -> None:
         super().__init__()
-        self.report, self.killed_at = Path(report), None
+        self.report, self.pace, self.killed_at = Path(report), pace, None
         self.recoveries, self.samples = [], []
 
     def _on_rollout_start(self) -> None:
@@ -65,23 +65,29 @@ class Tormentor(BaseCallback):
             buffer.rewards[rows],
             buffer.next_observations[rows],
         )
-        wrong = wrong_rows(*stored, ended & ~timeouts, ended)
+        wrong = wrong_rows(*stored, ended & ~timeouts, ended, "episodes" if self.pace == "even" else "none")
         found = {"rows": wrong.size, "wrong": int(wrong.sum()), "recoveries": self.recoveries, "samples": self.samples}
         self.report.write_text(json.dumps(found))
 
 
-if __name__ == "__main__":
-    given = options(__doc__)
-    with simulator(given.simulator, "ledger", *FAULTS, latency_ms=1) as url, tempfile.NamedTemporaryFile() as report:
+def soak(pace: str, script: str | None) -> int:
+    """Returns the number of wrong rows."""
+    with simulator(script, "ledger", *FAULTS, latency_ms=1) as url, tempfile.NamedTemporaryFile() as report:
         overrides = ["env=ledger", "env.launch=null", f"env.connection.url={url}", "env.replicas=64", "env.timeout_s=1"]
-        overrides += ["algo=dqn", "algo.train_freq=64", "algo.gradient_steps=8", f"algo.buffer_size={STEPS + 8192}"]
-        job = gymwire(*overrides, f"steps={STEPS}", f"callbacks=[{{_target_:soak.Tormentor,report:{report.name}}}]")
+        overrides += ["algo=dqn", "algo.train_freq=64", "algo.gradient_steps=8", f"algo.buffer_size={STEPS * 11 // 10}"]
+        tormentor = f"callbacks=[{{_target_:soak.Tormentor,report:{report.name},pace:{pace}}}]"
+        job = gymwire(*overrides, f"steps={STEPS}", f"pace={pace}", tormentor)
         found = json.load(report)
-    heading("Soak", "Result")
+    heading(f"Soak with pace={pace}", "Result")
     row("rows checked", f"{found['rows']:,}")
     row("wrong rows", found["wrong"])
     row("faults", ", ".join(f"{count:,} {kind}" for kind, count in job.summary["faults"].items()))
-    row("from a kill until the lost fragment is collected again", f"at most {max(found['recoveries']):.1f} s")
+    row("from a kill until the next rollout is full", f"at most {max(found['recoveries']):.1f} s")
     for at, label in enumerate(("MiB before each kill", "file descriptors before each kill")):
         row(label, ", ".join(f"{sample[at]:.0f}" for sample in found["samples"]))
-    sys.exit(bool(found["wrong"]))
+    return found["wrong"]
+
+
+if __name__ == "__main__":
+    given = options(__doc__, ["even", "free"])
+    sys.exit(bool(sum(soak(pace, given.simulator) for pace in given.only)))

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +11,10 @@ import gymnasium
 import numpy as np
 import psutil
 
-WIRE = "wire"
+WIRE, WIRE_PENDULUM = "wire", "wire pendulum"
 LATENCY_MS = 20
+# The variable that names a folder for the policy after each update.
+SNAPSHOTS = "POLICY_SNAPSHOTS"
 
 
 @dataclass
@@ -24,6 +28,8 @@ class Workload:
     peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
     algo: str = "PPO"
     longer: int = 4
+    # The task and the options of the simulator.
+    simulator: tuple[Any, ...] = ("cartpole",)
 
 
 WIDE = dict(n_steps=128, batch_size=2048, n_epochs=4)
@@ -56,6 +62,19 @@ UNTUNED = {
     "PPO, one replica": Workload("Pendulum-v1", 1, 5 * 2048, {}, 1),
     "PPO on images": Workload("workloads:Pixels", 1, 3 * 2048, {}, 1, longer=1),
 }
+
+
+UNEVEN = ("cartpole", "--slow-every", 8)
+PACED = {
+    "uneven-64": Workload(WIRE, 64, 6 * 8192, WIDE, 1, longer=1, simulator=UNEVEN),
+    "slow-reset-64": Workload(WIRE, 64, 7 * 8192, WIDE, 1, longer=1, simulator=("treadmill", "--reset-ms", 2000)),
+    "dqn-32": Workload(WIRE, 32, 24_000, {}, 1, algo="DQN", longer=1),
+    "sac-8": Workload(WIRE_PENDULUM, 8, 4800, {}, 1, algo="SAC", longer=1, simulator=("pendulum",)),
+}
+# The Zoo's settings for CartPole, with its rollouts spread over more replicas.
+CARTPOLE_ZOO = dict(n_steps=16, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, learning_rate=1e-3)
+LEARNING = {"learning": Workload(WIRE, 64, 20 * 1024, CARTPOLE_ZOO, 1, longer=1, simulator=UNEVEN)}
+ALL = WORKLOADS | UNTUNED | PACED | LEARNING
 
 
 class Pixels(gymnasium.Env):
@@ -108,13 +127,17 @@ class BlockingCartPole(gymnasium.Env):
         from websockets.sync.client import connect
 
         self.socket = self.socket or connect(self.url, compression=None, ping_interval=None, open_timeout=60)
-        return self._ask({"action_type": "env.reset", "seed": seed})[0], {}
+        self.socket.send(json.dumps({"action_type": "env.reset", "seed": seed}))
+        return self.receive()[0], {}
 
     def step(self, action: int) -> Any:
-        return self._ask({"action_type": "cartpole.push", "direction": ("left", "right")[int(action)]})
+        self.push(action)
+        return self.receive()
 
-    def _ask(self, request: dict[str, Any]) -> Any:
-        self.socket.send(json.dumps(request))
+    def push(self, action: int) -> None:
+        self.socket.send(json.dumps({"action_type": "cartpole.push", "direction": ("left", "right")[int(action)]}))
+
+    def receive(self) -> Any:
         frame = json.loads(self.socket.recv())
         state = np.float32([frame[key] for key in ("x", "x_dot", "theta", "theta_dot")])
         return state, frame["reward"], frame["terminated"], frame["truncated"], {}
@@ -127,3 +150,46 @@ def memory_mib(root: psutil.Process) -> float:
         with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss
     return total / 2**20
+
+
+def cpu_s(root: psutil.Process) -> float:
+    """The CPU time of a process and all its living descendants."""
+    total = 0.0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+class Stopwatch:
+    """A peer's speed from its first update to its last."""
+
+    # Reading the CPU time of many processes is slow.
+    CPU_EVERY_S = 2
+
+    def __init__(self) -> None:
+        self.times, self.cpu_times = list[tuple[int, float]](), list[tuple[int, float, float]]()
+
+    def after_update(self, steps: int) -> None:
+        if not self.times:
+            self.memory = memory_mib(psutil.Process())
+        if not self.times or time.perf_counter() > self.cpu_times[-1][2] + self.CPU_EVERY_S:
+            self.cpu_times.append((steps, cpu_s(psutil.Process()), time.perf_counter()))
+        self.times.append((steps, time.perf_counter()))
+
+    def report(self) -> None:
+        (steps, seconds), (cpu_steps, cpu_seconds, _) = (
+            np.subtract(each[-1], each[0]).tolist() for each in (self.times, self.cpu_times)
+        )
+        figures = {"steps_per_second": steps / seconds, "memory_mib": self.memory}
+        print(json.dumps(figures | {"cpu_s_per_step": cpu_seconds / max(cpu_steps, 1)}), flush=True)
+
+
+def policy_layers(model: Any) -> list[Any]:
+    """The weights and biases that SB3's `MlpPolicy` acts with."""
+    return [*model.policy.mlp_extractor.policy_net.parameters(), *model.policy.action_net.parameters()]
+
+
+def keep_snapshot(parameters: list[Any]) -> None:
+    if SNAPSHOTS in os.environ:
+        np.savez(f"{os.environ[SNAPSHOTS]}/{time.time():.3f}.npz", *(each.detach().numpy() for each in parameters))

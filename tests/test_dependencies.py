@@ -19,6 +19,7 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCE_FOLDERS = list(PYPROJECT["tool"]["setuptools"]["package-dir"].values())
 # These run in the peers' own virtual environment.
 PEER_FILES = {ROOT / "benchmarks/peer.py", ROOT / "benchmarks/workloads.py"}
+SAMPLE_FACTORY_FILE = ROOT / "benchmarks/sample_factory_peer.py"
 
 
 def requirements(lines):
@@ -30,6 +31,7 @@ EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 RUNTIME = requirements(PYPROJECT["project"]["dependencies"])
 DEVELOPMENT = RUNTIME | requirements([*EXTRAS["contrib"], *EXTRAS["s3"], *EXTRAS["dev"]])
 PEERS = requirements((ROOT / "benchmarks/peers.txt").read_text().splitlines())
+SAMPLE_FACTORY = requirements((ROOT / "benchmarks/sample_factory.txt").read_text().splitlines())
 CONSTRAINTS = requirements((ROOT / "constraints.txt").read_text().splitlines())
 TESTED = {name: Version(pin.version) for name, (pin,) in CONSTRAINTS.items()}
 
@@ -51,7 +53,7 @@ def imported_by(file):
 
 @functools.cache
 def distributions():
-    return {"sbx": ["sbx-rl"]} | dict(importlib.metadata.packages_distributions())
+    return {"sbx": ["sbx-rl"], "sample_factory": ["sample-factory"]} | dict(importlib.metadata.packages_distributions())
 
 
 def undeclared(files, declared, neighbours=()):
@@ -74,7 +76,10 @@ def test_the_tests_import_only_what_the_dev_extra_installs():
 
 
 def test_the_benchmarks_import_only_what_their_environments_install():
-    assert not undeclared(files_in("benchmarks") - PEER_FILES, DEVELOPMENT, files_in("benchmarks"))
+    assert not undeclared(
+        files_in("benchmarks") - PEER_FILES - {SAMPLE_FACTORY_FILE}, DEVELOPMENT, files_in("benchmarks")
+    )
+    assert not undeclared([SAMPLE_FACTORY_FILE], SAMPLE_FACTORY, PEER_FILES)
     assert not undeclared(PEER_FILES, PEERS, PEER_FILES)
 
 
