@@ -1,4 +1,4 @@
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 RUN --mount=target=/context cp -r /context /source \
     && pip install --no-cache-dir --constraint /source/constraints.txt '/source[contrib,s3]' \

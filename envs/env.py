@@ -2,15 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from pydantic import ValidationError
 
 from .connections.base import Connection, UnaskedFrame
 from .errors import GymwireError, ProtocolError, brief, suggest
 from .messages import OUTCOME_KEYS, Action, Frame, Message, Observe, tag_of
-
-M = TypeVar("M", bound=Message)
 
 
 class Env:
@@ -112,7 +110,7 @@ def explain(error: ValidationError) -> str:
     )
 
 
-def _by_tag(classes: Sequence[type[M]], base: type[M], where: str) -> dict[str, type[M]]:
+def _by_tag[M: Message](classes: Sequence[type[M]], base: type[M], where: str) -> dict[str, type[M]]:
     if not isinstance(classes, list | tuple) or not classes:
         raise GymwireError(f"{where} must be a list of at least one {base.__name__} class.")
     found: dict[str, type[M]] = {}

@@ -6,7 +6,6 @@ import dis
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 
 from .adapters.old_gym import gym_importable
 from .errors import GymwireError, suggest
+from .signatures import signature
 
 
 class NotFound(GymwireError):
@@ -147,7 +147,7 @@ def instantiate(value: Any, *leading: Any) -> Any:
         return arguments
     target = locate(value["_target_"])
     try:
-        inspect.signature(target).bind(*leading, **arguments)
+        signature(target).bind(*leading, **arguments)
     except TypeError as error:
         raise GymwireError(f"{value['_target_']} cannot be built from these arguments: {error}.") from None
     except ValueError:

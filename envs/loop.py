@@ -9,12 +9,10 @@ import functools
 import os
 import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import greenback
 import uvloop
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -34,7 +32,7 @@ def deadline(timeout_s: float | None) -> contextlib.AbstractContextManager[Any]:
     return greenback.async_context(asyncio.timeout(timeout_s)) if greenback.has_portal() else contextlib.nullcontext()
 
 
-def wait(coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
+def wait[T](coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
     """Run a coroutine on the loop and return its result.
 
     Called from a task on that loop, as a worker's replicas are, it suspends only that task.

@@ -1,7 +1,7 @@
 """The two kinds of message, each declared once as a pydantic model."""
 
 import inspect
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -53,17 +53,13 @@ def description_of(message_class: type[BaseModel]) -> str:
     return describe() if describe else inspect.cleandoc(message_class.__doc__ or "")
 
 
-M = TypeVar("M", bound=Message)
-Class = TypeVar("Class", bound=type[Message])
-
-
-class Manager(Generic[M]):
+class Manager[M: Message]:
     """A catalogue of message classes by tag. An Env does not depend on it: it reads its own lists."""
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
 
-    def register(self, message_class: Class) -> Class:
+    def register[Class: type[Message]](self, message_class: Class) -> Class:
         """A class decorator. A later class replaces an earlier one with the same tag."""
         self._classes[tag_of(message_class)] = message_class
         return message_class

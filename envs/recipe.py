@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -17,6 +16,7 @@ from .connections.lines import ProcessConnection
 from .env import Env, explain, has_legal_actions
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
+from .signatures import signature
 
 # Under these keys of `connection`, a list holds one endpoint per replica.
 ENDPOINT_KEYS = ("url", "host", "port")
@@ -219,7 +219,7 @@ def _nth(endpoints: list[Any], index: int) -> Any:
 
 
 def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kwargs: Any) -> gymnasium.Env:
-    if wanted_render_mode and "render_mode" in inspect.signature(creator).parameters:
+    if wanted_render_mode and "render_mode" in signature(creator).parameters:
         kwargs["render_mode"] = wanted_render_mode
     _check_arguments(creator, kwargs)
     env = creator(**kwargs)
@@ -235,7 +235,7 @@ def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kw
 
 def _connection_parameter(env_class: Callable[..., Any], kwargs: dict[str, Any]) -> str:
     """The name of the constructor's first parameter, unless that is plainly meant for something else."""
-    first = next(iter(inspect.signature(env_class).parameters.values()), None)
+    first = next(iter(signature(env_class).parameters.values()), None)
     if (
         first is None
         or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD)
@@ -250,7 +250,7 @@ def _connection_parameter(env_class: Callable[..., Any], kwargs: dict[str, Any])
 
 
 def _check_arguments(creator: Callable[..., Any], kwargs: dict[str, Any], supplied: str | None = None) -> None:
-    parameters = {name: each for name, each in inspect.signature(creator).parameters.items() if name != supplied}
+    parameters = {name: each for name, each in signature(creator).parameters.items() if name != supplied}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in kwargs.keys() - parameters.keys():
             raise GymwireError(f"The env has no argument env.kwargs.{key}. {suggest(key, parameters)}")

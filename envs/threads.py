@@ -4,11 +4,9 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import GymwireError
-
-T = TypeVar("T")
 
 
 class DaemonThread:
@@ -18,7 +16,7 @@ class DaemonThread:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="gymwire-blocking", daemon=True).start()
 
-    def call(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def call[T](self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
 

@@ -60,7 +60,7 @@ class Evaluations(Hook):
 class BackgroundEvaluations(Evaluations):
     """Periodic evaluations that training goes on beside, one at a time. One that falls due meanwhile starts late."""
 
-    _running: Generator[bool, None, None] | None = None
+    _running: Generator[bool] | None = None
     _asked_at = 0.0
 
     def before_collecting(self) -> None:
@@ -85,7 +85,7 @@ class BackgroundEvaluations(Evaluations):
                 self._running = None
         self._asked_at = time.monotonic()
 
-    def _evaluate_meanwhile(self) -> Generator[bool, None, None]:
+    def _evaluate_meanwhile(self) -> Generator[bool]:
         """Yields True while the workers are still at it."""
         self._recorder.confirm_pairing()
         with self._recorder.set_aside() as candidate:

@@ -34,7 +34,7 @@ def load_policy(
     env: type[Env] | None = None,
     secrets: Mapping[str, Any] | None = None,
     trusted: bool = False,
-) -> "Policy":
+) -> Policy:
     """The `last` or `best` policy of a run, or a checkpoint by its step count. `run` is a folder or a URL.
 
     `env` is the Env class, if it can no longer be imported under the run's `env.id`. `secrets` gives settings that

@@ -25,6 +25,7 @@ from ..imports import names_in
 from ..loop import wait
 from ..messages import Action, Frame, Observe
 from ..outcomes import flag, refuse_near_misses
+from ..signatures import signature
 from ..spaces.schema import schema_of
 
 CONNECT_TIMEOUT_S = 10
@@ -245,7 +246,7 @@ def _check_methods(env: Env) -> None:
         )
     if legal_actions := _hook(env, "legal_actions"):
         try:
-            inspect.signature(legal_actions).bind(None)
+            signature(legal_actions).bind(None)
         except TypeError:
             raise GymwireError(f"Declare {type(env).__name__}.legal_actions as legal_actions(self, observe).") from None
     for owner, names in ((env, ("connect", "reset", "step")), (env.connection, ("connect", "read", "send"))):

@@ -59,7 +59,7 @@ class MaskLayout:
     def _flatten(self, given: Any) -> np.ndarray:
         try:
             return _flat([part_at(given, path) for path, _ in self._leaves] if isinstance(given, dict) else given)
-        except (KeyError, IndexError, TypeError, ValueError):
+        except KeyError, IndexError, TypeError, ValueError:
             return np.empty(0)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import gymnasium
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
 from ..errors import GymwireError
+from ..signatures import signature
 from ..spaces.storage import dump_space, load_space
 
 # Blocking replicas are built at the same time, each on its own thread.
@@ -41,7 +41,7 @@ def gym_importable() -> Iterator[None]:
 
 def modernise(env: Any, render_mode: str | None = None) -> gymnasium.Env:
     """The env itself if it speaks Gymnasium's API, or an adapter if it speaks an older one."""
-    parameters = inspect.signature(env.reset).parameters
+    parameters = signature(env.reset).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     has_new_reset = (takes_all or {"seed", "options"} <= parameters.keys()) and "return_info" not in parameters
     if isinstance(env, gymnasium.Wrapper):
@@ -68,7 +68,7 @@ def _first_call(env: gymnasium.Env, name: str, /, *arguments: Any, **options: An
 
 
 def _has_old_habits(env: gymnasium.Env) -> bool:
-    return "render.modes" in env.metadata or "mode" in inspect.signature(env.render).parameters
+    return "render.modes" in env.metadata or "mode" in signature(env.render).parameters
 
 
 class OldGymEnv(gymnasium.Env):
@@ -108,7 +108,7 @@ class OldGymEnv(gymnasium.Env):
         return observation, float(reward), bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
-        takes_mode = "mode" in inspect.signature(self.env.render).parameters
+        takes_mode = "mode" in signature(self.env.render).parameters
         return self.env.render(mode=self.render_mode) if takes_mode else self.env.render()
 
     def close(self) -> None:

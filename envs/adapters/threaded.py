@@ -3,15 +3,13 @@
 import asyncio
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 
 from ..errors import FAULTS, ConnectionFault, as_fault
 from ..loop import wait
 from ..threads import DaemonThread
-
-T = TypeVar("T")
 
 
 class Threaded(gymnasium.Wrapper):
@@ -48,7 +46,7 @@ class Threaded(gymnasium.Wrapper):
         finally:
             self._thread.stop()
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run[T](self, function: Callable[..., T], *args: Any) -> T:
         """Any call, on the env's thread and under its deadline."""
 
         async def guarded() -> T:

@@ -24,7 +24,7 @@ class UnaskedFrame(ProtocolError):
     """A frame came without a request, so the replies before it may have been paired with the wrong actions."""
 
     @classmethod
-    def on(cls, connection: "Connection", frame: object) -> "UnaskedFrame":
+    def on(cls, connection: Connection, frame: object) -> UnaskedFrame:
         return cls(
             f"{connection} sent a frame that nobody asked for: {brief(frame)}. One extra frame shifts every later "
             "reply. Send exactly one reply per request, or override Env.connect to read a greeting."

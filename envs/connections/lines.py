@@ -62,7 +62,7 @@ class TcpConnection(_LineConnection):
             url = urlsplit(str(info.get("url", "")))
             self._host = url.hostname or str(info.get("host", "127.0.0.1"))
             self._port = url.port or int(info.get("port", 0))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             self._port = 0
         if not 0 < self._port < 2**16:
             raise GymwireError("TcpConnection needs env.connection.url=tcp://HOST:PORT, or a host and port.")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 # One episode: it yields each frame and is sent the action that answers it.
-Episode = Generator[dict[str, Any], dict[str, Any], None]
+Episode = Generator[dict[str, Any], dict[str, Any]]
 World = Callable[[random.Random], Episode]
 
 

@@ -24,7 +24,7 @@ class Codec:
     scaled = True
     entry: spaces.Box | None = None
     slots: Sequence[Slot] = ()
-    parts: Sequence["Codec"] = ()
+    parts: Sequence[Codec] = ()
     # Why the field cannot be used in that direction, with the declaration that would fix it.
     unobservable: str | None = None
     unplayable: str | None = None
@@ -52,7 +52,7 @@ class Codec:
             limits += part.limits()
         return limits
 
-    def walk(self) -> Iterator["Codec"]:
+    def walk(self) -> Iterator[Codec]:
         yield self
         for part in dict.fromkeys(self.parts):
             yield from part.walk()

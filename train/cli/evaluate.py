@@ -114,7 +114,7 @@ def _for_evaluating(config: JobConfig, names_replicas: bool) -> JobConfig:
     return changed
 
 
-def _film(scorer: "Scorer", model: Any, path: Path) -> None:
+def _film(scorer: Scorer, model: Any, path: Path) -> None:
     try:
         if film := scorer.film(model):
             with replacing(path) as file:

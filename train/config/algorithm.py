@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ...envs.errors import GymwireError, brief, suggest
 from ...envs.imports import NotFound, instantiate, locate
+from ...envs.signatures import signature
 from ...envs.spaces.arrays import MIN_IMAGE_SIDE, is_image
 from ...workers.internals.sb3_internals import WITHOUT_SETUP
 from ...workers.libraries import extends_contrib
@@ -150,7 +151,7 @@ def _parameters(cls: type) -> dict[str, inspect.Parameter]:
     found: dict[str, inspect.Parameter] = {}
     for ancestor in cls.__mro__[:-1]:
         if "__init__" in vars(ancestor):
-            parameters = list(inspect.signature(ancestor.__init__).parameters.values())[1:]
+            parameters = list(signature(ancestor.__init__).parameters.values())[1:]
             found = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} | found
             if not any(p.kind is p.VAR_KEYWORD for p in parameters):
                 break
@@ -175,7 +176,8 @@ def _checked(cls: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
             value = _revive(name, written)
             if annotation is not inspect.Parameter.empty and not isinstance(annotation, str):
                 adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
-                value = adapter.validate_python(value)
+                # It is not complete if the annotation names what only a type checker imports.
+                value = adapter.validate_python(value) if adapter.pydantic_complete else value
         except NotFound as error:
             raise GymwireError(f"{prefix}.{name}: {error}") from None
         except ValueError as error:

@@ -53,7 +53,7 @@ class JobConfig:
     @classmethod
     def from_stored(
         cls, text: str, overrides: Sequence[Override], other_keys: tuple[str, ...] = (), unused: tuple[str, ...] = ()
-    ) -> "JobConfig":
+    ) -> JobConfig:
         config = OmegaConf.create(text)
         assert isinstance(config, DictConfig)
         for group in filter(is_group, overrides):
@@ -72,7 +72,7 @@ class JobConfig:
         ]
         return job
 
-    def with_values(self, values: dict[str, Any]) -> "JobConfig":
+    def with_values(self, values: dict[str, Any]) -> JobConfig:
         """A copy in which these dotted keys have other values."""
         config = OmegaConf.create(self._written)
         for key, value in values.items():

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def preflight(settings: Settings, here: bool = True) -> "Algorithm":
+def preflight(settings: Settings, here: bool = True) -> Algorithm:
     """The cheap checks come first, before torch is imported. `here` is False for a job that will be submitted."""
     on_this_machine = here and not (settings.ray.address or inside_ray_job())
     check_workers(settings, on_this_machine)

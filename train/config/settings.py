@@ -1,7 +1,7 @@
 """Every setting, with its type, default and meaning."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticUndefined
@@ -108,9 +108,6 @@ class StoredConfig(NamedTuple):
     connection: Any
 
 
-S = TypeVar("S", bound=BaseModel)
-
-
 def fields_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """The dotted key, default and description of each setting."""
     for name, field in model.model_fields.items():
@@ -120,7 +117,7 @@ def fields_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + name, None if field.default is PydanticUndefined else field.default, field.description or ""
 
 
-def validate(model: type[S], values: dict[str, Any], other_keys: tuple[str, ...] = ()) -> S:
+def validate[S: BaseModel](model: type[S], values: dict[str, Any], other_keys: tuple[str, ...] = ()) -> S:
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -1,12 +1,12 @@
 """The learner whose steps come from the workers, each replica at its own pace."""
 
-import inspect
 from typing import Any
 
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from ...envs.signatures import signature
 from ...workers.batches import allocate
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.libraries import is_stock
@@ -53,7 +53,7 @@ class FragmentLearner(Learner):
         """Begin as SB3's `learn` does. `collect` and `update` then take turns, until `finish`."""
         model = self.model
         self._callback = AlgorithmInternals(model).begin_learning(total_steps - model.num_timesteps, self.callbacks)
-        self._log_interval = inspect.signature(model.learn).parameters["log_interval"].default
+        self._log_interval = signature(model.learn).parameters["log_interval"].default
         given = {"total_timesteps": total_steps, "reset_num_timesteps": False, "progress_bar": False}
         given |= {"tb_log_name": type(model).__name__, "log_interval": self._log_interval}
         self._callback.on_training_start({"self": model, "callback": self._callback, **given}, {})

@@ -19,13 +19,13 @@ class History:
     stretches: tuple[Stretch, ...] = ()
 
     @classmethod
-    def of(cls, about: dict[str, Any]) -> "History":
+    def of(cls, about: dict[str, Any]) -> History:
         return cls(tuple(Stretch(**stretch) for stretch in about.get("history", ())))
 
     def to_json(self) -> list[dict[str, Any]]:
         return [stretch._asdict() for stretch in self.stretches]
 
-    def branched_at(self, first_step: int) -> "History":
+    def branched_at(self, first_step: int) -> History:
         """With a new stretch, in place of whatever was trained from that step on."""
         kept = (stretch for stretch in self.stretches if stretch.first_step < first_step)
         return History((*kept, Stretch(secrets.token_hex(8), first_step)))

@@ -75,7 +75,7 @@ class Fragment:
         return len(self.rewards)
 
     @staticmethod
-    def merge(parts: Sequence["Fragment"]) -> "Fragment":
+    def merge(parts: Sequence[Fragment]) -> Fragment:
         """One after another."""
         if len(parts) == 1:
             return parts[0]
@@ -99,7 +99,7 @@ class Fragment:
         lengths = self._lengths()
         return lengths.cumsum() - lengths
 
-    def split_before(self, rows: np.ndarray) -> "Fragment":
+    def split_before(self, rows: np.ndarray) -> Fragment:
         """The same steps, with a segment beginning at each of these rows, which are in order."""
         firsts = self.first_rows()
         rows = rows[firsts[firsts.searchsorted(rows, "right") - 1] != rows]
@@ -122,7 +122,7 @@ class Fragment:
             ),
         )
 
-    def pick(self, numbers: np.ndarray) -> "Fragment":
+    def pick(self, numbers: np.ndarray) -> Fragment:
         """These segments, in this order."""
         lengths = self._lengths()[numbers]
         rows = np.arange(lengths.sum()) + np.repeat(self.first_rows()[numbers] - (lengths.cumsum() - lengths), lengths)
@@ -141,7 +141,7 @@ class Fragment:
             behaviour=None if self.behaviour is None else self.behaviour[rows],
         )
 
-    def by_stream(self, numbers: Iterable[int] | None = None) -> "Fragment":
+    def by_stream(self, numbers: Iterable[int] | None = None) -> Fragment:
         """These segments or all, stream by stream. One that was paused is cut if the next starts another episode."""
         numbers = range(len(self.segments)) if numbers is None else numbers
         whole = self.pick(np.array(sorted(numbers, key=lambda number: self.segments[number].stream)))

@@ -17,7 +17,7 @@ from ...envs.errors import GymwireError
 from ...envs.loop import wait
 from ..tracebacks import describe_bug
 
-ReplicaJob = Generator[None, None, None]
+ReplicaJob = Generator[None]
 Act = Callable[[list[int]], None]
 
 

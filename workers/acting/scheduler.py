@@ -3,14 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import greenback
 
 from ...envs.loop import wait
 from .jobs import Act, Jobs, JobsInTurn, OverlappedJobs, ReplicaJob, Supervisor
-
-T = TypeVar("T")
 
 # When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
 DRAIN_S = 5
@@ -25,12 +23,12 @@ class TimeSpent(NamedTuple):
     inference: float
 
     @staticmethod
-    def of(elapsed_s: float, busy_s: float, inference_s: float) -> "TimeSpent":
+    def of(elapsed_s: float, busy_s: float, inference_s: float) -> TimeSpent:
         busy_s = max(min(busy_s, elapsed_s), inference_s)
         return TimeSpent(max(elapsed_s - busy_s, 0), busy_s - inference_s, inference_s)
 
     @staticmethod
-    def mean(times: Iterable["TimeSpent"]) -> "TimeSpent":
+    def mean(times: Iterable[TimeSpent]) -> TimeSpent:
         return TimeSpent(*(sum(part) / len(part) for part in zip(*times, strict=True)))
 
 
@@ -55,7 +53,7 @@ class Scheduler:
         self.run({row: job(row) for row in results})
         return list(results.values())
 
-    def among_jobs(self, function: Callable[..., T], *arguments: Any) -> T:
+    def among_jobs[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Call it where the jobs run, so that none of them goes on except while it waits."""
         if self.overlapped and not greenback.has_portal():
             return wait(greenback.with_portal_run_sync(function, *arguments))  # pyright: ignore[reportArgumentType]

@@ -57,7 +57,7 @@ class Attributes:
 
     def are_unchanged(self) -> bool:
         return self._current_outline() == self._outline and all(
-            map(operator.is_, self._current_objects(), self._objects)
+            map(operator.is_, self._current_objects(), self._objects, strict=True)
         )
 
     def restore(self) -> None:
@@ -117,7 +117,7 @@ class Attributes:
             for name, member in vars(ancestor).items():
                 function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 if isinstance(function, FunctionType):
-                    if name != "__init__" and not builds_policy(cls, name):
+                    if name not in ("__init__", "__annotate_func__") and not builds_policy(cls, name):
                         self._add_method(function, f"{ancestor.__name__}.{name}")
                 elif not name.startswith(("__", "_abc_")):
                     self._add(member, f"{ancestor.__name__}.{name}")

@@ -51,7 +51,7 @@ class ObjectState(NamedTuple):
     unknown: tuple[str, ...] = ()
     texts: Mapping[str, str] = {}
 
-    def in_numpy(self) -> "ObjectState":
+    def in_numpy(self) -> ObjectState:
         return ObjectState(self.tree, {path: as_array(part) for path, part in self.arrays.items()})
 
 

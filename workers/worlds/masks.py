@@ -1,7 +1,6 @@
 """Where a plain env gives its mask of legal actions, and keeping its wrappers to that."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +10,14 @@ import gymnasium
 from ...envs.adapters.masks import MaskLayout
 from ...envs.adapters.wrappers import layers
 from ...envs.errors import GymwireError, IllegalAction, brief
+from ...envs.signatures import signature
 
 
 def mask_method(env: gymnasium.Env) -> Callable[[], Any] | None:
     """The env's `action_masks`, unless that is something else of the same name."""
     if env.has_wrapper_attr("action_masks") and callable(method := env.get_wrapper_attr("action_masks")):
         with contextlib.suppress(TypeError):
-            inspect.signature(method).bind()
+            signature(method).bind()
             return method
     return None
 

@@ -36,7 +36,7 @@ class EpisodeMeter:
         self._is_inside = False
 
     @staticmethod
-    def inside(wrapped: gymnasium.Env, bare: gymnasium.Env) -> "EpisodeMeter | None":
+    def inside(wrapped: gymnasium.Env, bare: gymnasium.Env) -> EpisodeMeter | None:
         """At the outermost marker, or else on the bare env. None if no wrapper lies outside that place."""
         marked = (layer for layer in layers(wrapped) if MARKERS & {kind.__name__ for kind in type(layer).__mro__})
         # A wrapper may have taken off the bare env's time limit.

@@ -20,5 +20,5 @@ class ReplicaSpec(NamedTuple):
     # Whether the policy keeps to the env's mask, so that no other action may be sent for any purpose.
     is_masked: bool = False
 
-    def for_evaluation(self) -> "ReplicaSpec":
+    def for_evaluation(self) -> ReplicaSpec:
         return self._replace(recipe=self.recipe.for_evaluation())

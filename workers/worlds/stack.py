@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium
 
@@ -19,8 +19,6 @@ from ...envs.adapters.wrappers import layers, learns_statistics
 from .masks import MaskGuard, mask_method
 from .meter import EpisodeMeter
 from .spec import ReplicaSpec
-
-T = TypeVar("T")
 
 # How many objects are searched for a socket, nearest to the env first.
 MAX_SEARCHED = 20_000
@@ -59,7 +57,7 @@ class EnvStack:
             if index == 0 and spec.recipe.name_if_masked():
                 self.typed.compare_legal_actions_with(spec.recipe.unconnected_env)
 
-    def run(self, function: Callable[[gymnasium.Env], T]) -> T:
+    def run[T](self, function: Callable[[gymnasium.Env], T]) -> T:
         """`function` of the env as the user wrapped it, on that env's own thread."""
         return self._thread.run(function, self.wrapped) if self._thread else function(self.wrapped)
 

@@ -226,3 +226,16 @@ def test_a_module_can_register_the_id_that_follows_it(monkeypatch):
     env = make("mine:Mine-v0")
     env.reset()
     assert env.step(0)[3]
+
+
+def test_an_envs_annotations_may_name_what_only_a_type_checker_imports():
+    class Annotated(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def __init__(self, level: Unimported = 1):  # noqa: F821
+            self.level = level
+
+        def reset(self, *, seed=None, options: Unimported = None):  # noqa: F821
+            return self.level, {}
+
+    assert make(Annotated, level=0).reset()[0] == 0

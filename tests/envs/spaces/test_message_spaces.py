@@ -36,7 +36,7 @@ class Named(NamedTuple):
 
 
 class Tree(BaseModel):
-    child: "Tree | None" = None
+    child: Tree | None = None
 
 
 def message(base, tag="m", /, **fields):

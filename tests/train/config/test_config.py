@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from stable_baselines3 import PPO
 from support import ROOT, train
 from toys import Spy, spy
 
@@ -280,3 +281,13 @@ def test_without_sb3_contrib_the_core_trains_and_the_rest_says_what_to_install()
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     advice = "comes with sb3-contrib, which is not installed: run pip install 'sb3-contrib==2.9.*'."
     assert done.stderr.splitlines() == [f"Error: TQC {advice}", f"Error: MaskablePPO {advice}"]
+
+
+class Annotated(PPO):
+    def __init__(self, *arguments, bonus: Unimported | None = None, **keywords):  # noqa: F821
+        super().__init__(*arguments, **keywords)
+
+
+def test_an_algorithms_annotations_may_name_what_only_a_type_checker_imports():
+    overrides = ("env.id=CartPole-v1", "algo.bonus=2", "algo.n_steps=8", "steps=64", "eval.episodes=0")
+    assert train(f"algo={__name__}:Annotated", *overrides)["steps"] == 64

@@ -62,7 +62,7 @@ class Table:
     def step_of(self, row: Row) -> int:
         try:
             return int(float(row[0]))
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             raise self._unreadable(f"a row has {row[0]!r} for its {self.columns[0]}") from None
 
     def moved(self, targets: Mapping[str, str], filler: float | None) -> Iterator[Row]:
