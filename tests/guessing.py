@@ -10,10 +10,7 @@ from typing import ClassVar, Literal
 
 import gymnasium
 import numpy as np
-import torch
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from gymwire.envs import Action, Env, Observe, TcpConnection
 
@@ -84,36 +81,6 @@ class Lives(gymnasium.Wrapper):
 class Bonus(gymnasium.RewardWrapper):
     def reward(self, reward):
         return reward + 100
-
-
-class RandomFeatures(BaseFeaturesExtractor):
-    """Keeps a random matrix where `kept` says, which is never a parameter or a buffer."""
-
-    def __init__(self, space, kept="tensor", seeded=True):
-        super().__init__(space, 16)
-        matrix = torch.randn(2, 8) if seeded else torch.tensor(np.random.default_rng().normal(size=(2, 8))).float()
-        self.kept = kept
-        self.held = {
-            "tensor": matrix,
-            "array": matrix.numpy(),
-            "nested": {"all": [(matrix,)]},
-            "closure": lambda: matrix,
-        }[kept]
-
-    def forward(self, x):
-        match self.kept:
-            case "nested":
-                matrix = self.held["all"][0][0]
-            case "closure":
-                matrix = self.held()
-            case _:
-                matrix = torch.as_tensor(self.held)
-        return torch.cat([(2 * x @ matrix).sin(), (2 * x @ matrix).cos()], 1)
-
-
-class Idle(BaseCallback):
-    def _on_step(self):
-        return True
 
 
 class Coin(Observe):
@@ -208,3 +175,12 @@ class _Seat(socketserver.StreamRequestHandler):
                 # Late enough that the next request is already on its way.
                 time.sleep(server.delay_s / 2)
                 self.wfile.write(line)
+
+
+def __getattr__(name):
+    """A stored run names its network here. It lives elsewhere, so that workers are spared importing torch."""
+    if name != "RandomFeatures":
+        raise AttributeError(name)
+    from toys import RandomFeatures
+
+    return RandomFeatures

@@ -9,7 +9,7 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.utils import LinearSchedule, set_random_seed
-from toys import Dice
+from toy_envs import Dice
 
 from gymwire.train.learners.fragment_learner import updater_for
 

@@ -4,8 +4,11 @@ import math
 import time
 from typing import Any
 
+from ..envs.connections.pairing import QUIET_S
 from ..envs.errors import GymwireError
 from ..workers.policies.weight_source import Diverged
+from ..workers.pool import Meanwhile
+from .background import BackgroundHook
 from .loop import Hook
 from .runs.logs.fault_log import FaultLog
 from .runs.recorder import RunRecorder
@@ -40,21 +43,37 @@ class HealthChecks(Hook):
 
 
 class Checkpoints(Hook):
-    """A checkpoint at the start, one every `every_s`, and one at the end."""
+    """A checkpoint at the start, one every `every_s`, and one at the end.
 
-    def __init__(self, recorder: RunRecorder, every_s: float) -> None:
+    `in_background`, training does not wait for the silence that those in between need.
+    """
+
+    def __init__(self, recorder: RunRecorder, every_s: float, in_background: bool) -> None:
         self._recorder, self._every_s, self._due_at = recorder, every_s, 0.0
+        parts = self._is_due, self._write_meanwhile, recorder.stopwatch, "checkpoints"
+        self._background = BackgroundHook(*parts) if in_background else None
 
     def before_training(self) -> None:
         self._write()
 
     def before_collecting(self) -> None:
-        if time.monotonic() >= self._due_at:
+        if self._background:
+            self._background.before_collecting()
+        elif self._is_due():
             self._write()
 
     def after_training(self) -> None:
+        if self._background:
+            self._background.after_training()
         self._recorder.end_logs()
         self._write()
+
+    def close(self) -> None:
+        if self._background:
+            self._background.close()
+
+    def _is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
 
     def _write(self) -> None:
         started = time.monotonic()
@@ -62,6 +81,17 @@ class Checkpoints(Hook):
             self._recorder.confirm_pairing()
         silence_s = time.monotonic() - started
         self._recorder.checkpoint()
-        now = time.monotonic()
-        pause_s = max((now - started - silence_s) / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
-        self._due_at = now + max(self._every_s, pause_s)
+        self._plan_next(time.monotonic() - started - silence_s, silence_s)
+
+    def _write_meanwhile(self) -> Meanwhile[None]:
+        def spent_s() -> float:
+            return self._recorder.stopwatch.so_far()["checkpoints"]
+
+        before_s = spent_s()
+        yield from self._recorder.checkpoint_meanwhile()
+        # Only the replicas that are slow to answer are silent for long, so the shortest silence stands for all.
+        self._plan_next(spent_s() - before_s, QUIET_S)
+
+    def _plan_next(self, writing_s: float, silence_s: float) -> None:
+        pause_s = max(self._every_s, writing_s / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
+        self._due_at = time.monotonic() + pause_s

@@ -21,7 +21,7 @@ from .cluster.worlds import evaluation_borrows
 from .config.algorithm import Algorithm
 from .config.settings import Settings
 from .config.spaces_only import SpacesOnlyEnv
-from .evaluations import BackgroundEvaluations, Evaluations
+from .evaluations import Evaluations
 from .hooks import Checkpoints, HealthChecks
 from .learners.announcer import Announcer
 from .learners.build import build_model
@@ -74,14 +74,17 @@ class Job:
 
             learner = self._learner(model, recent)
             scorer = Scorer(pool, settings, recorder.scores.unit, recent, borrows)
-            evaluations = (BackgroundEvaluations if settings.pace == "free" else Evaluations)(
-                learner, scorer, recorder, settings
-            )
-            checkpoints = Checkpoints(recorder, settings.checkpoint.every_s)
-            hooks = [HealthChecks(model, self.faults, self.signals), evaluations, checkpoints, *more_hooks(learner)]
+            evaluations, is_free = Evaluations(learner, scorer, recorder, settings), settings.pace == "free"
+            hooks = [
+                HealthChecks(model, self.faults, self.signals),
+                evaluations.in_background() if is_free else evaluations,
+                Checkpoints(recorder, settings.checkpoint.every_s, in_background=is_free),
+                *more_hooks(learner),
+            ]
             try:
                 with threads_for(model), _gc_frozen():
                     train(learner, settings.steps, Hooks(hooks), recorder.stopwatch)
+                    pool.call(Worker.end_streams, setup=True)
                     score = evaluations.evaluate(is_last=True)
             except (Exception, Stopped) as error:
                 recorder.rescue(learner.paths(), error)

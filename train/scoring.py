@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..workers.acting.eval_episodes import MAX_TRIES, EvalEpisode
 from ..workers.acting.evaluator import EvalTerms
 from ..workers.policies.probing import ActingStyle, RecentObservations
 from ..workers.policies.weight_source import WeightSource
-from ..workers.pool import Pool
+from ..workers.pool import Meanwhile, Pool
 from ..workers.worker import Worker
 from ..workers.worlds.scores import ScoreUnit
 from .config.settings import Settings
@@ -106,8 +106,8 @@ class Scorer:
         terms = EvalTerms(step_limit(self.settings), self.borrows, is_last)
         return Score(self.pool.evaluate(self._deploy(model), self.settings.eval.seeds(), terms), self.unit)
 
-    def score_meanwhile(self, model: Any) -> Generator[bool, None, Score]:
-        """The model as it is at the first `next`, while training goes on."""
+    def score_meanwhile(self, model: Any) -> Meanwhile[Score]:
+        """Of the model as it is at the first `next`. The connections are confirmed to be in step first."""
         terms = EvalTerms(step_limit(self.settings), self.borrows)
         episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self.settings.eval.seeds(), terms)
         return Score(episodes, self.unit)

@@ -1,6 +1,7 @@
 """Telling the code of the libraries that Gymwire builds on from the user's."""
 
 import functools
+from types import FunctionType, MethodType
 from typing import Any
 
 _PACKAGES = ("torch", "stable_baselines3", "sb3_contrib")
@@ -10,7 +11,11 @@ def is_stock(thing: Any) -> bool:
     """Whether a class or a function is one of torch's, SB3's or sb3-contrib's own."""
     module = getattr(thing, "__module__", "")
     # `functools.wraps` gives a user's function the module of the one that it stands in for.
-    written_in = getattr(thing, "__globals__", {}).get("__name__", module)
+    written_in = (
+        getattr(thing, "__globals__", {}).get("__name__", module)
+        if isinstance(thing, FunctionType | MethodType)
+        else module
+    )
     return str(module).partition(".")[0] in _PACKAGES and str(written_in).partition(".")[0] in _PACKAGES
 
 

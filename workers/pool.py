@@ -36,6 +36,9 @@ MAX_LOSSES_IN_A_ROW = 5
 # How long a replacement holds out for its CPUs before it runs without a reservation.
 RESERVATION_S = 5
 
+# Work that goes on beside training, with `pace=free`. Each `next` asks the workers once, and the last gets the result.
+type Meanwhile[T] = Generator[None, None, T]
+
 
 class Pool:
     """The learner's handle on all the workers: calls them together, and replaces those that die.
@@ -148,6 +151,11 @@ class Pool:
         if self._is_typed:
             self.call(Worker.confirm_pairing)
 
+    def confirm_pairing_meanwhile(self) -> Meanwhile[None]:
+        """The same for the replies so far, while training goes on."""
+        if self._is_typed:
+            yield from self._meanwhile(Worker.confirm_pairing, (), dict.fromkeys(range(len(self.shards)), ()))
+
     def confirm_pairing_after_failure(self) -> None:
         """The same when a call has been given up. A worker that is lost has taken its connections with it."""
         if self._is_typed:
@@ -161,17 +169,11 @@ class Pool:
 
     def evaluate_meanwhile(
         self, weights: Weights, seeds: Sequence[int], terms: EvalTerms
-    ) -> Generator[bool, None, list[EvalEpisode]]:
-        """The same while training goes on. Each `next` asks the workers once, and gives True if some go on."""
+    ) -> Meanwhile[list[EvalEpisode]]:
+        """`confirm_pairing` and then `evaluate`, while training goes on."""
         # The learner goes on changing the arrays.
-        weights, waiting, shares = copy.deepcopy(weights), self._shares_of(seeds), []
-        while True:
-            replies = self.call(Worker.evaluate_meanwhile, weights, terms, own=waiting, setup=True)
-            shares += (reply for reply in replies if reply is not None)
-            waiting = dict(each for each, reply in zip(waiting.items(), replies, strict=True) if reply is None)
-            if not waiting:
-                return _by_seed(shares)
-            yield True
+        shared = copy.deepcopy(weights), terms
+        return _by_seed((yield from self._meanwhile(Worker.confirm_and_evaluate, shared, self._shares_of(seeds))))
 
     def on_envs(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for each of these replicas. An `EnvCall` is made again on any env that replaces theirs."""
@@ -227,6 +229,17 @@ class Pool:
         hosts, self._hosts = self._hosts, []
         for host in hosts:
             host.close()
+
+    def _meanwhile(
+        self, method: WorkerMethod, shared: tuple[Any, ...], own: Mapping[int, tuple[Any, ...]]
+    ) -> Meanwhile[list[Any]]:
+        results = []
+        while True:
+            replies = dict(zip(own, self.call(Worker.meanwhile, method, *shared, own=own, setup=True), strict=True))
+            results += (reply[0] for reply in replies.values() if reply)
+            if not (own := {number: own[number] for number in own if not replies[number]}):
+                return results
+            yield
 
     def _shares_of(self, seeds: Sequence[int]) -> dict[int, tuple[Any, ...]]:
         """Each worker's seeds, by row. Which replica plays a seed does not depend on the number of workers."""

@@ -10,17 +10,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from ..envs.errors import ConnectionFault
+from ..envs.errors import ConnectionFault, GymwireError
 from .acting.actor import Actor, ActorPlan, Weights
-from .acting.background import BackgroundEvaluation
+from .acting.background import BackgroundCall
 from .acting.collector import Collected, Collector
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
 from .acting.fragments import FragmentRequest
 from .acting.free_collector import Delivery, FreeCollector, Order
-from .acting.jobs import Supervisor
+from .acting.jobs import CHECK_EVERY_S, Supervisor
 from .acting.probe import Probe
-from .acting.scheduler import CHECK_EVERY_S, Scheduler
+from .acting.scheduler import Scheduler
 from .batches import Batch
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
@@ -31,7 +31,7 @@ from .worlds.simulators import Simulator
 from .worlds.spec import ReplicaSpec
 from .worlds.stack import noting_connects
 
-# How long closing waits for an evaluation to let go of its envs.
+# How long closing waits for a call in the background to let go of its envs.
 CANCEL_S = 2
 
 # Each has an actor of its own.
@@ -69,7 +69,8 @@ class Worker:
         self._scheduler = Scheduler(False, self._supervisor)
         self._collector: Collector | None = None
         self._free: FreeCollector | None = None
-        self._background: BackgroundEvaluation | None = None
+        self._background: dict[WorkerMethod, BackgroundCall] = {}
+        self._is_closing = False
         self._has_reward = False
         self._actors: dict[Role, Actor] = {}
         self._is_connected: bool | None = None
@@ -98,6 +99,7 @@ class Worker:
 
     def observe(self) -> Batch:
         """What each replica's next action answers."""
+        self._pause(self.indices)
         self._map(Replica.begin, [replica for replica in self.replicas if replica.observation is None])
         return observations_of(self.replicas)
 
@@ -125,11 +127,7 @@ class Worker:
 
     def trade(self, order: Order, allowance: int) -> Delivery:
         """Collecting with `pace=free`, which goes on after the call."""
-        among_jobs = self._scheduler.among_jobs
-        free = self._free = self._free or among_jobs(
-            FreeCollector, self.replicas, self._scheduler, self._actors["training"]
-        )
-        delivery = among_jobs(free.trade, order, allowance)
+        delivery = self._scheduler.among_jobs(self._free_collector().trade, order, allowance)
         self._has_reward = self._has_reward or bool(delivery.fragment.rewards.any())
         return delivery
 
@@ -137,6 +135,11 @@ class Worker:
         """For the worker's host to call between two calls."""
         if self._free:
             self._free.work_until(is_called)
+
+    def end_streams(self) -> None:
+        """With `pace=free`, once training is over."""
+        if self._free:
+            self._scheduler.among_jobs(self._free.end, True)
 
     def confirm_pairing(self) -> None:
         if self._free:
@@ -147,25 +150,25 @@ class Worker:
     def evaluate(self, weights: Weights, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
         """`seeds` by row."""
         self._actors["evaluation"].load(weights)
-        if self._free and terms.is_last:
-            self._scheduler.among_jobs(self._free.end, True)
-        elif self._process_settings.have_changed():
+        if self._process_settings.have_changed():
             self._pause(self.indices)
         with self._process_settings.undone():
             return self._evaluator.evaluate(self._actors["evaluation"], terms, seeds)
 
-    def evaluate_meanwhile(self, *arguments: Any) -> list[EvalEpisode] | None:
-        """`evaluate`, while training goes on. Call it again until it gives the episodes."""
-        if not self._background:
-            # Envs that never wait leave no time to share, and training must not see the settings undone.
+    def confirm_and_evaluate(self, *arguments: Any) -> list[EvalEpisode]:
+        self.confirm_pairing()
+        return self.evaluate(*arguments)
+
+    def meanwhile(self, method: WorkerMethod, *arguments: Any) -> list[Any]:
+        """Another call, while training goes on. Repeat it until the list holds that call's result."""
+        self._free_collector()
+        if method not in self._background:
+            # Envs that never wait leave no time to share, and training must not see an evaluation's settings.
             if not self._scheduler.overlapped or self._process_settings.have_changed():
-                return self.evaluate(*arguments)
-            self._background = BackgroundEvaluation(functools.partial(self.evaluate, *arguments))
-            self._background.start()
-        if not self._background.has_ended():
-            return None
-        ended, self._background = self._background, None
-        return ended.episodes()
+                return [method(self, *arguments)]
+            self._background[method] = BackgroundCall(functools.partial(method, self, *arguments))
+            self._background[method].start()
+        return [self._background.pop(method).result()] if self._background[method].has_ended() else []
 
     def prepare_lending(self) -> None:
         self._evaluator.note_fingerprints()
@@ -249,15 +252,18 @@ class Worker:
         return self.replicas[0].ready().learning_wrapper()
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> tuple[Batch, list[Any]]:
+        self._pause(self.indices)
         self._scheduler.map(lambda row: self.replicas[row].begin(seeds[row], options[row]), range(len(self.replicas)))
         return self.observe(), [replica.reset_info for replica in self.replicas]
 
     def step(self, actions: Sequence[Any]) -> VectorStep | ConnectionFault:
+        self._pause(self.indices, ends_episodes=True)
         step = step_together(self.replicas, actions, self._scheduler.map)
         self._has_reward = self._has_reward or (isinstance(step, VectorStep) and bool(step.rewards.any()))
         return step
 
     def masks(self) -> list[np.ndarray]:
+        self._pause(self.indices)
         return self._scheduler.map(lambda row: self.replicas[row].mask(), range(len(self.replicas)))
 
     def apply(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
@@ -268,9 +274,10 @@ class Worker:
     def call_envs(self, call: EnvCall, indices: Sequence[int]) -> list[Any]:
         """The same for a call that may change the envs."""
         replicas = [self.replicas[index - self.indices.start] for index in indices]
-        stacks = [replica.stack for replica in replicas if replica.stack]
-        if call.is_pure() and len(stacks) == len(replicas):
-            return [stack.run(call) for stack in stacks]
+        stack = next((replica.stack for replica in (*replicas, *self.replicas) if replica.stack), None)
+        if self._free and call.is_pure() and stack:
+            # Not on the env's own thread, where it would wait behind a step.
+            return [call(stack.wrapped) for _ in replicas]
         self._pause(indices)
         with self._process_settings.noting(replicas[0].ready().classes() if call.may_change_env() else ()):
             return [replica.call(call) for replica in replicas]
@@ -289,9 +296,9 @@ class Worker:
 
     def close(self) -> None:
         try:
-            if self._background:
-                self._background.cancel()
-                self._background.has_ended(CANCEL_S)
+            self._is_closing = True
+            for call in list(self._background.values()):
+                call.has_ended(CANCEL_S)
             if self._free:
                 self._scheduler.among_jobs(self._free.end, False)
             for replica in self.replicas:
@@ -299,19 +306,27 @@ class Worker:
         finally:
             self._stop_simulators(self._simulators)
 
+    def _free_collector(self) -> FreeCollector:
+        arguments = self.replicas, self._scheduler, self._actors["training"]
+        self._free = free = self._free or self._scheduler.among_jobs(FreeCollector, *arguments)
+        return free
+
     def _supervise(self) -> None:
-        """What would end the learner's current call must not end an evaluation that outlasts it."""
-        if self._background and not self._background.has_ended():
-            self._background.check()
-        else:
+        """What would end the learner's current call must not end one that outlasts it."""
+        if self._is_closing:
+            raise GymwireError("The worker was told to stop.")
+        if all(call.has_ended() for call in list(self._background.values())):
             self._check()
 
-    def _pause(self, indices: Iterable[int]) -> None:
+    def _pause(self, indices: Iterable[int], ends_episodes: bool = False) -> None:
         """Until the next trade, nothing else uses these replicas."""
-        while self._background and not self._background.has_ended(CHECK_EVERY_S):
-            self._check()
+        for call in self._background.values():
+            while not call.has_ended(CHECK_EVERY_S):
+                self._check()
         if self._free:
-            self._scheduler.among_jobs(self._free.pause, [index - self.indices.start for index in indices])
+            self._scheduler.among_jobs(
+                self._free.pause, [index - self.indices.start for index in indices], ends_episodes
+            )
 
     def _lending(self, row: int) -> contextlib.AbstractContextManager[None]:
         return self._free.lending(row) if self._free else contextlib.nullcontext()

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from support import evaluated, resumed, train
-from toys import Dice, Gated, Spy, spy
+from toy_envs import Dice, Gated
+from toys import Spy, spy
 
 from gymwire.envs import GymwireError, IllegalAction
 from gymwire.envs.examples.tictactoe import Board, Mark, TicTacToe, world
@@ -86,7 +87,9 @@ def test_a_loaded_policy_asks_an_env_that_has_the_runs_settings():
     ],
 )
 def test_a_plain_envs_mask_holds_in_training_evaluation_video_and_a_loaded_policy(played, by, more):
-    summary = train("env.id=toys:Gated", f"env.kwargs={{played:{played},by:{by}}}", *MASKED, "eval.every=128", *more)
+    summary = train(
+        "env.id=toy_envs:Gated", f"env.kwargs={{played:{played},by:{by}}}", *MASKED, "eval.every=128", *more
+    )
     assert run("evaluate", ["run=run", "output=scored"]) == 0 and Path("scored/video-256.mp4").stat().st_size
     policy, env = load_policy("run"), Gated(played=played, by=by)
     for seed, score in enumerate(summary["eval_rewards"], 1_000_000):
@@ -147,7 +150,7 @@ class Flawed(Dice):
 @pytest.mark.parametrize(
     ("env", "complaint"),
     [
-        (["env.id=toys:Dice"], "the env does not say"),
+        (["env.id=toy_envs:Dice"], "the env does not say"),
         ([f"env.id={__name__}:Flawed", "env.kwargs.mask=[0,0,0]"], "leaves no action for the observation array"),
         ([f"env.id={__name__}:Flawed", "env.kwargs.mask=[1,1]"], "It needs 3 flags"),
         ([f"env.id={__name__}:Flawed", "env.kwargs.mask=[0,1,2]"], "It needs 3 flags"),
@@ -162,7 +165,9 @@ def test_a_mask_that_is_missing_or_wrong_is_named_by_train_and_check(env, compla
     assert run("check", env) == 0
 
 
-@pytest.mark.parametrize("env", [["env=tictactoe"], ["env.id=toys:Gated"], ["env.id=toys:Gated", "env.kwargs.by=info"]])
+@pytest.mark.parametrize(
+    "env", [["env=tictactoe"], ["env.id=toy_envs:Gated"], ["env.id=toy_envs:Gated", "env.kwargs.by=info"]]
+)
 def test_check_plays_only_legal_actions(env):
     assert run("check", env) == 0
 
@@ -187,7 +192,7 @@ def test_a_method_that_only_shares_the_name_is_no_mask():
 def test_a_wrapper_that_repeats_an_action_is_stopped_before_an_illegal_one_is_sent(by):
     skipping = "env.wrappers=[{_target_:gymnasium.wrappers.MaxAndSkipObservation,skip:2}]"
     with pytest.raises(IllegalAction, match="A wrapper that repeats or changes actions"):
-        train("env.id=toys:Gated", f"env.kwargs.by={by}", skipping, *MASKED)
+        train("env.id=toy_envs:Gated", f"env.kwargs.by={by}", skipping, *MASKED)
 
 
 class Remembering(TicTacToe):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO
 from support import play, rows_of, summary_of, train
-from toys import Dice
+from toy_envs import Dice
 
 from gymwire.envs import GymwireError, make
 from gymwire.envs.imports import locate
@@ -23,7 +23,7 @@ from gymwire.train.scoring import student_t95
 
 pytestmark = pytest.mark.slow
 
-DICE = ("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=16", "steps=512")
+DICE = ("env.id=toy_envs:Dice", "env.kwargs.played=box", "algo.n_steps=16", "steps=512")
 ROOM = """
 from typing import ClassVar, Literal
 from pydantic import Field

@@ -10,7 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toys import Breaks, Dice
+from toy_envs import Breaks, Dice
 
 from gymwire.envs import ConnectionFault, GymwireError, make
 from gymwire.envs.examples.cartpole import CartPole

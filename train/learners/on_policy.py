@@ -67,7 +67,7 @@ class RolloutFiller:
 
         if isinstance(rollout, MixedRollout):
             # The ratio is against the weights that acted.
-            assessment = assessment._replace(log_probs=rollout.log_probs.astype(np.float32))
+            assessment = assessment._replace(log_probs=rollout.log_probs)
             if assessment.lstm_states:
                 keep_stored_states(buffer)
 

@@ -12,7 +12,7 @@ from ...envs.errors import GymwireError
 from ...workers.acting.fragments import Episode
 from ...workers.policies.probing import RecentObservations
 from ...workers.policies.weight_source import Diverged
-from ...workers.pool import Pool
+from ...workers.pool import Meanwhile, Pool
 from ..config.settings import Settings, StoredConfig
 from ..scoring import Score, step_limit
 from ..stopwatch import Stopwatch
@@ -111,14 +111,16 @@ class RunRecorder:
                 self._save(self.folder.best, self._card | entries)
 
         now = self._model.num_timesteps
-        self.scores.add(candidate.steps if candidate else now, score)
+        scored_at = candidate.steps if candidate else now
+        self.scores.add(scored_at, score)
         if score.mean is None or score.length is None:
             return
         figures = {"eval/mean_reward": score.mean, "eval/mean_ep_length": score.length}
         figures |= {} if score.wrapped_mean is None else {"eval/mean_wrapped_reward": score.wrapped_mean}
         if self._settings.pace == "free":
-            figures["eval/timesteps"] = candidate.steps if candidate else now
-        self.logs.record_now(now, figures)
+            self.logs.record_late(now, scored_at, figures)
+        else:
+            self.logs.record_now(now, figures)
         self._best.offer(score, save, score_again)
         self.folder.amend(env_pays=self.scores.unit.env_pays)
 
@@ -165,22 +167,41 @@ class RunRecorder:
 
     def checkpoint(self) -> None:
         """Call `confirm_pairing` first."""
-        model = self._model
-        if not all(parameter.isfinite().all() for parameter in model.policy.parameters()):
+        with self.stopwatch.timing("checkpoints"):
+            self._write_checkpoint(self.folder.checkpoint(self._model.num_timesteps), self.folder.last)
+            self._finish_checkpoint()
+
+    def checkpoint_meanwhile(self) -> Meanwhile[None]:
+        """It is written at once, but under hidden names until the connections have been seen to be in step."""
+        files = self.folder.checkpoint(self._model.num_timesteps), self.folder.last
+        hidden = [file.with_name(f".unconfirmed-{file.name}.partial") for file in files]
+        try:
+            self._write_checkpoint(*hidden)
+            yield from self._pool.confirm_pairing_meanwhile()
+            for source, file in zip(hidden, files, strict=True):
+                source.replace(file)
+        finally:
+            for source in hidden:
+                source.unlink(missing_ok=True)
+        self._finish_checkpoint()
+
+    def _write_checkpoint(self, checkpoint: Path, policy: Path) -> None:
+        if not all(parameter.isfinite().all() for parameter in self._model.policy.parameters()):
             raise Diverged
         state = {"seconds": self.stopwatch.so_far(), **self.scores.state(), **self._fault_counts()}
-        with self.stopwatch.timing("checkpoints"):
-            try:
-                self.folder.amend(env_pays=self.scores.unit.env_pays)
-                self._save(self.folder.checkpoint(model.num_timesteps), self._card, state | {"logs": self.logs.mark()})
-                self._save(self.folder.last, self._card)
-            except OSError as error:
-                raise GymwireError(
-                    f"Cannot write a checkpoint to {self.folder.shown}: {error}. The earlier ones are intact."
-                ) from None
-            for old in self.folder.checkpoints()[: -self._settings.checkpoint.keep]:
-                old.unlink()
-            self._try_uploading()
+        try:
+            self.folder.amend(env_pays=self.scores.unit.env_pays)
+            self._save(checkpoint, self._card, state | {"logs": self.logs.mark()})
+            self._save(policy, self._card)
+        except OSError as error:
+            raise GymwireError(
+                f"Cannot write a checkpoint to {self.folder.shown}: {error}. The earlier ones are intact."
+            ) from None
+
+    def _finish_checkpoint(self) -> None:
+        for old in self.folder.checkpoints()[: -self._settings.checkpoint.keep]:
+            old.unlink()
+        self._try_uploading()
 
     def _save(self, file: Path, card: dict[str, Any], job_state: dict[str, Any] | None = None) -> None:
         card = card | {"has_stateful_mask": self._faults.has_stateful_mask}

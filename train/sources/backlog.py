@@ -26,7 +26,7 @@ class Backlog:
             return whole.by_stream()
         assert whole.behaviour is not None
         is_taken = np.zeros(len(whole), bool)
-        is_taken[np.argsort(whole.behaviour[:, 0], kind="stable")[:count]] = True
+        is_taken[np.argsort(whole.behaviour["version"], kind="stable")[:count]] = True
         whole = whole.split_before(np.flatnonzero(is_taken[1:] != is_taken[:-1]) + 1)
         is_taken = is_taken[whole.first_rows()]
         self._parts.append(whole.pick(np.flatnonzero(~is_taken)))

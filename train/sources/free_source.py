@@ -42,7 +42,7 @@ class FreeSource(FragmentSource):
         self._recent_steps = self._recent_s = 0.0
 
     def stop(self) -> None:
-        self._pool.trade(Order(None, self._version, 0), [0] * len(self._pool.shards))
+        self._trade(Order(None, self._version, 0), 0)
 
     def _acting_style(self) -> ActingStyle:
         rows, gathers = len(self._pool.shards[0]), self._pool.ask_one(Worker.overlaps)
@@ -55,7 +55,7 @@ class FreeSource(FragmentSource):
         replicas = self._pool.replicas
         self._start_statistics()
         self._version += 1
-        self._fill_backlog(self._request(steps, 0, random_chances), steps * replicas)
+        self._fill_backlog(self._request(steps, first_step, random_chances), steps * replicas)
         raw = self._backlog.take_oldest(steps * replicas).split_before(np.arange(replicas) * steps)
         self._recent.add(take(raw.observations, slice(None, None, steps)))
         # The log-probabilities are the workers' own, so nothing has to be scaled as they scaled it.
@@ -72,16 +72,19 @@ class FreeSource(FragmentSource):
             # A worker that has been replaced needs the request again.
             order = Order(None if informed == self._pool.generations else request, self._version, wait_s)
             informed, before, began = list(self._pool.generations), len(self._backlog), time.perf_counter()
-            deliveries = self._pool.trade(order, self._allowances.share_out(limit - before))
-            self._allowances.settle(deliveries)
-            self._backlog.add(delivery.fragment for delivery in deliveries)
-            times.append(TimeSpent.mean(delivery.times for delivery in deliveries))
+            times.append(self._trade(order, limit - before))
             if wait_s:
                 self._recent_steps = 0.7 * self._recent_steps + len(self._backlog) - before
                 self._recent_s = 0.7 * self._recent_s + time.perf_counter() - began
             expected_s = (wanted - len(self._backlog)) * self._recent_s / max(self._recent_steps, 1)
             wait_s = min(max(expected_s, SHORTEST_WAIT_S), LONGEST_WAIT_S)
         self._note_times(time.perf_counter() - start, TimeSpent(*map(sum, zip(*times, strict=True))))
+
+    def _trade(self, order: Order, allowance: int) -> TimeSpent:
+        deliveries = self._pool.trade(order, self._allowances.share_out(allowance))
+        self._allowances.settle(deliveries)
+        self._backlog.add(delivery.fragment for delivery in deliveries)
+        return TimeSpent.mean(delivery.times for delivery in deliveries)
 
     def _limit(self, wanted: int) -> int:
         """How many steps may be begun and not yet fetched."""

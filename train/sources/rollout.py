@@ -124,7 +124,7 @@ class MixedRollout(Rollout):
     def __init__(self, raw: Fragment, seen: Fragment, columns: int, weights: np.ndarray) -> None:
         super().__init__(raw, seen, columns)
         assert raw.behaviour is not None
-        self.versions, self.log_probs = self.by_step(raw.behaviour).transpose(2, 0, 1)
+        self.versions, self.log_probs = (self.by_step(raw.behaviour[name]) for name in ("version", "log_prob"))
         self._stream_of_row = raw.streams()
         self.streams = self.by_step(self._stream_of_row)
         self.weights = weights[self.streams]

@@ -30,7 +30,10 @@ class Allowances:
         self._given = list(self._held)
 
     def share_out(self, total: int) -> list[int]:
-        held, self._total = self._held, max(total, 1)
+        if total <= 0:
+            self._given = [0] * len(self._held)
+            return self._given
+        held, self._total = self._held, total
         parts = zip(self._even, self._shares, strict=True)
         due = [math.ceil(self._total * (EVEN_PART * even + (1 - EVEN_PART) * share)) for even, share in parts]
         spare = max(total - sum(held), 0)

@@ -11,7 +11,7 @@ from ..worlds.replica import Replica
 from .actor import Actor
 from .fragments import Fragment, FragmentRequest
 from .jobs import JobsInTurn, OverlappedJobs, ReplicaJob
-from .scheduler import Scheduler, TimeSpent, drain
+from .scheduler import Scheduler, TimeSpent
 from .segment_writer import EndlessSegmentWriter, hand_over
 from .step_table import StepTable
 from .stream import stream
@@ -49,6 +49,7 @@ class FreeCollector:
         self._begun = 0
         # The rows that evaluation has, and those whose connection is being listened to.
         self._lent, self._confirming = set[int](), set[int]()
+        self._disturbed: set[int] = set()
         self._clocks = self._read_clocks()
 
     def trade(self, order: Order, allowance: int) -> Delivery:
@@ -76,9 +77,13 @@ class FreeCollector:
         if isinstance(self._jobs, JobsInTurn):
             self._jobs.work_until(is_called)
 
-    def pause(self, rows: Collection[int]) -> None:
-        """Wait until these replicas are between two steps. They stay so until the next trade."""
-        self._jobs.stop(rows, lambda: bool(self._scheduler.supervisor.check()))
+    def pause(self, rows: Collection[int], ends_episodes: bool) -> None:
+        """Wait until these replicas are between two steps. They stay so until the next trade.
+
+        `ends_episodes` if somebody else is going to step them, so that the streams cannot go on from there.
+        """
+        self._jobs.stop(rows)
+        self._disturbed.update(rows if ends_episodes else ())
 
     def confirm_pairing(self) -> None:
         """Each stream falls silent once, and goes on without waiting for the others."""
@@ -92,7 +97,7 @@ class FreeCollector:
     @contextlib.contextmanager
     def lending(self, row: int) -> Iterator[None]:
         """Meanwhile the row's stream does not use its replica."""
-        self._confirm(row, lambda: bool(self._scheduler.supervisor.check()))
+        self._confirm(row)
         self._lent.add(row)
         try:
             yield
@@ -102,13 +107,18 @@ class FreeCollector:
     def end(self, is_gentle: bool) -> None:
         """A replica that does not answer soon, or at once unless it `is_gentle`, loses its episode."""
         if is_gentle:
-            drain(self._jobs, list(range(len(self._writers))))
+            self._jobs.drain()
         self._jobs.cancel()
 
     def _start(self, rows: Collection[int]) -> None:
         # A new worker has no weights until the learner has noticed it.
-        for row in rows if self._version is not None and not self._jobs.failure else ():
+        if self._version is None or self._jobs.failure:
+            return
+        for row in rows:
             if not (row in self._jobs or row in self._lent or row in self._confirming):
+                if row in self._disturbed:
+                    self._disturbed.remove(row)
+                    self._writers[row].replica.abandon()
                 self._jobs.start(row, self._job(self._writers[row]))
 
     def _job(self, writer: EndlessSegmentWriter) -> ReplicaJob:
@@ -129,7 +139,7 @@ class FreeCollector:
             writers[row].is_in_flight = True
             behaviour[writers[row].slot] = self._version, log_prob(row)
 
-    def _confirm(self, row: int, give_up: Callable[[], bool]) -> None:
+    def _confirm(self, row: int, give_up: Callable[[], bool] | None = None) -> None:
         while row in self._confirming:
             wait(asyncio.sleep(OverlappedJobs.LOOK_S))
         if row in self._lent:

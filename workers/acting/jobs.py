@@ -20,6 +20,10 @@ from ..tracebacks import describe_bug
 ReplicaJob = Generator[None]
 Act = Callable[[list[int]], None]
 
+# When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
+DRAIN_S = 5
+CHECK_EVERY_S = 0.25
+
 
 @dataclass
 class Supervisor:
@@ -51,11 +55,17 @@ class Jobs(ABC):
     def __contains__(self, row: int) -> bool: ...
 
     @abstractmethod
+    def rows(self) -> list[int]: ...
+
+    @abstractmethod
     def start(self, row: int, job: ReplicaJob) -> None: ...
 
     @abstractmethod
-    def stop(self, rows: Collection[int], give_up: Callable[[], bool] = bool) -> None:
-        """End these jobs where they next need an action, and wait for that. After `give_up`, the rest go on."""
+    def stop(self, rows: Collection[int], give_up: Callable[[], bool] | None = None) -> None:
+        """End these jobs where they next need an action, and wait for that.
+
+        Once `give_up` says so, the rest go on. Without it, only the supervisor's check ends the wait.
+        """
 
     @abstractmethod
     def cancel(self) -> None:
@@ -63,7 +73,17 @@ class Jobs(ABC):
 
     @abstractmethod
     def go_on(self, seconds: float) -> None:
-        """Let the jobs work for this long. It may end earlier if they have nothing to do."""
+        """Let the jobs work for this long. It may end earlier if they have nothing more to do."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Let the jobs work until all have ended, or one has failed."""
+
+    def drain(self, timeout_s: float = DRAIN_S) -> None:
+        """End all jobs. A request that is under way gets this long."""
+        deadline = time.monotonic() + timeout_s
+        self.stop(self.rows(), lambda: time.monotonic() >= deadline)
+        self.cancel()
 
     @abstractmethod
     def busy_s(self) -> float:
@@ -92,21 +112,27 @@ class JobsInTurn(Jobs):
         self._jobs[row] = job
         self._answered.append(row)
 
-    def stop(self, rows: Collection[int], give_up: Callable[[], bool] = bool) -> None:
+    def stop(self, rows: Collection[int], give_up: Callable[[], bool] | None = None) -> None:
         for row in self._jobs.keys() & rows:
             self._jobs.pop(row).close()
         self._line, self._answered = ([row for row in each if row in self] for each in (self._line, self._answered))
 
     def cancel(self) -> None:
-        self.stop(list(self._jobs))
+        self.stop(self.rows())
 
     def go_on(self, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         if seconds:
             self.work_until(lambda: time.perf_counter() >= deadline)
 
+    def finish(self) -> None:
+        self.work_until(self._supervisor.check)
+
     def busy_s(self) -> float:
         return self._busy_s
+
+    def rows(self) -> list[int]:
+        return list(self._jobs)
 
     def work_until(self, is_over: Callable[[], bool | None]) -> None:
         """Round after round, or until no job can go on."""
@@ -161,15 +187,18 @@ class OverlappedJobs(Jobs):
     def start(self, row: int, job: ReplicaJob) -> None:
         self._tasks[row] = self._loop.create_task(greenback.with_portal_run(self._work, row, job))
 
-    def stop(self, rows: Collection[int], give_up: Callable[[], bool] = bool) -> None:
+    def stop(self, rows: Collection[int], give_up: Callable[[], bool] | None = None) -> None:
         self._stopping.update(rows)
         for row in self._line.keys() & rows:
             self._line.pop(row).set_result(False)
         try:
             while tasks := [self._tasks[row] for row in rows if row in self]:
-                if wait(asyncio.wait(tasks, timeout=self.LOOK_S))[1] and give_up():
-                    break
+                _, pending = wait(asyncio.wait(tasks, timeout=self.LOOK_S))
                 self._supervisor.beats += 1
+                if not give_up:
+                    self._supervisor.check()
+                elif pending and give_up():
+                    break
         finally:
             self._stopping.difference_update(rows)
 
@@ -183,10 +212,23 @@ class OverlappedJobs(Jobs):
 
     def go_on(self, seconds: float) -> None:
         self._serve()
-        if seconds and self._tasks and not self.failure:
+        if seconds and not self.failure:
             self._ended = self._loop.create_future()
             wait(asyncio.wait([self._ended], timeout=seconds))
         self._supervisor.beats += 1
+
+    def finish(self) -> None:
+        drain_s = DRAIN_S
+        try:
+            while self._tasks and not self.failure:
+                self.go_on(CHECK_EVERY_S)
+                if not self.failure:
+                    self._supervisor.check()
+        except asyncio.CancelledError:
+            drain_s = 0
+            raise
+        finally:
+            self.drain(drain_s)
 
     def busy_s(self) -> float:
         return time.thread_time()

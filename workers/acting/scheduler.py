@@ -1,6 +1,5 @@
 """Running a worker's jobs in the way that suits its envs."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,10 +8,6 @@ import greenback
 
 from ...envs.loop import wait
 from .jobs import Act, Jobs, JobsInTurn, OverlappedJobs, ReplicaJob, Supervisor
-
-# When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
-DRAIN_S = 5
-CHECK_EVERY_S = 0.25
 
 
 class TimeSpent(NamedTuple):
@@ -68,30 +63,7 @@ class Scheduler:
         start, busy_s = time.perf_counter(), jobs.busy_s()
         for row, job in by_row.items():
             jobs.start(row, job)
-        if isinstance(jobs, JobsInTurn):
-            jobs.work_until(self.supervisor.check)
-        elif isinstance(jobs, OverlappedJobs):
-            self._wait_for(jobs)
+        jobs.finish()
         if jobs.failure:
             raise jobs.failure
         return TimeSpent.of(time.perf_counter() - start, jobs.busy_s() - busy_s, jobs.inference_s)
-
-    def _wait_for(self, jobs: OverlappedJobs) -> None:
-        drain_s = DRAIN_S
-        try:
-            while jobs.rows() and not jobs.failure:
-                jobs.go_on(CHECK_EVERY_S)
-                if not jobs.failure:
-                    self.supervisor.check()
-        except asyncio.CancelledError:
-            drain_s = 0
-            raise
-        finally:
-            drain(jobs, jobs.rows(), drain_s)
-
-
-def drain(jobs: Jobs, rows: list[int], timeout_s: float = DRAIN_S) -> None:
-    """End the jobs. A request that is under way gets this long."""
-    deadline = time.monotonic() + timeout_s
-    jobs.stop(rows, lambda: time.monotonic() >= deadline)
-    jobs.cancel()

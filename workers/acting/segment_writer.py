@@ -12,9 +12,17 @@ from ..worlds.replica import Replica
 from ..worlds.scores import Outcome
 from .actor import Actor
 from .exploration import Exploration
-from .fragments import Ending, Episode, Fragment, FragmentRequest, Segment
+from .fragments import BEHAVIOUR, Ending, Episode, Fragment, FragmentRequest, Segment
 from .step_table import StepTable
 from .validation import refuse_bad_values
+
+
+class _Opening(NamedTuple):
+    """The beginning of the segment that is being written."""
+
+    steps_before: int
+    starts_episode: bool
+    first_state: np.ndarray | None = None
 
 
 class _EndedSegment(NamedTuple):
@@ -30,8 +38,7 @@ class SegmentWriter:
 
     def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
         self.replica, self.row, self._table, self._exploration = replica, row, table, Exploration(replica)
-        # The segment that is open: the steps before it, whether it starts an episode, and the state before it.
-        self._opening: tuple[int, bool, np.ndarray | None] | None = None
+        self._opening: _Opening | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -83,7 +90,7 @@ class SegmentWriter:
             self._take_outcome()
 
     def lose_step(self) -> None:
-        if self._opening and self._opening[0] < len(self.slots):
+        if self._has_open_steps():
             self._end_segment("cut", self.slot)
         else:
             self._table.release([self.slot])
@@ -102,6 +109,9 @@ class SegmentWriter:
         self.finished_at = time.perf_counter()
         return False
 
+    def _has_open_steps(self) -> bool:
+        return self._opening is not None and self._opening.steps_before < len(self.slots)
+
     def _take_outcome(self) -> None:
         if outcome := self.replica.tally.take():
             self.outcomes.append((max(len(self.slots) - 1, 0), outcome))
@@ -111,7 +121,7 @@ class SegmentWriter:
         if replica.observation is None:
             replica.begin()
         state = actor.states[self.row].copy() if replica.length and actor.plan.state_width else None
-        self._opening = len(self.slots), not replica.length, state
+        self._opening = _Opening(len(self.slots), not replica.length, state)
 
     def _end_segment(self, ending: Ending, last_slot: int, success: bool | None = None) -> None:
         assert self._opening
@@ -137,6 +147,7 @@ class EndlessSegmentWriter(SegmentWriter):
             super().follow(actor, request)
         else:
             self._with_infos, self._random_chances = request.with_infos, request.random_chances
+            self._first_step = request.first_step
             self._exploration.follow(request.action_noise)
 
     def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
@@ -149,22 +160,22 @@ class EndlessSegmentWriter(SegmentWriter):
 
     def pause(self) -> None:
         """The stream goes on in a new segment."""
-        if self._opening and self._opening[0] < len(self.slots):
+        if self._has_open_steps():
             self._end_segment("paused", self._table.add(take(self._table.observations, self.slot)))
-            self._opening = 0, False, None
+            self._opening = _Opening(0, starts_episode=False)
         elif self._opening:
-            self._opening = 0, self._opening[1], None
+            self._opening = _Opening(0, self._opening.starts_episode)
 
     def leave(self) -> None:
         """The stream's job has ended. Its replica may be put to other use before the next one starts."""
-        if self._opening and self._opening[0] < len(self.slots):
+        if self._has_open_steps():
             self._end_segment("paused", self.slot)
         elif self._opening:
             self._table.release([self.slot])
         self._opening, self.is_in_flight = None, False
 
     def _goes_on(self) -> bool:
-        self._step, self._noise = 0, self._exploration.noise(self._actor.plan.noise, 0, self._steps)
+        self._step, self._noise = 0, self._exploration.noise(self._actor.plan.noise, self._first_step, self._steps)
         return True
 
 
@@ -197,7 +208,7 @@ def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, 
         infos=infos,
         first_states=first_states,
         last_observations=take(table.observations, np.array(lasts, np.intp)),
-        behaviour=np.array([table.behaviour[slot] for slot in slots]).reshape(-1, 2) if is_marked else None,
+        behaviour=np.array([table.behaviour[slot] for slot in slots], BEHAVIOUR) if is_marked else None,
     )
     table.release(slots + lasts)
     refuse_bad_values(fragment, actor.plan.observation_space)

@@ -13,10 +13,10 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
-from guessing import BRIEFLY, Coin, CoinServer, Idle, NameTheCoin, Table
+from guessing import BRIEFLY, Coin, CoinServer, NameTheCoin, Table
 from pydantic import Field
 from support import callback, evaluated, resumed, rows_of, summary_of, train
-from toys import Spy, spy
+from toys import Idle, Spy, spy
 
 from gymwire.envs import Connection, GymwireError, ProtocolError, make
 from gymwire.train.cli import run

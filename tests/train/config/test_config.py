@@ -46,8 +46,8 @@ def write_conf(name, text):
         ("env=cartpole", "Did you mean cartpole_ws?"),
         ("env.id=CartPol-v1", "env.id: Gymnasium has no env 'CartPol-v1'. Did you mean CartPole-v1?"),
         ("env.id=missing.py:Mine", "env.id: There is no file"),
-        ("env.id=toys:Dise", "Did you mean Dice?"),
-        ("env.id=toys:Dice env.kwargs.playd=box", "env.kwargs.playd. Did you mean played?"),
+        ("env.id=toy_envs:Dise", "Did you mean Dice?"),
+        ("env.id=toy_envs:Dice env.kwargs.playd=box", "env.kwargs.playd. Did you mean played?"),
         ("env.kwargs.size=(3,4)", "env.kwargs.size=[3,4]"),
         ("env.id=CartPole-v1 env.blocking=true env.connection.port=1", "as env.kwargs.<name>"),
         ("env.connection.port=1", "env.connection.port would be ignored beside env.connection.url"),
@@ -59,7 +59,7 @@ def write_conf(name, text):
         ("workers.cpus=10000", "lower workers.cpus"),
         ("workers.resources.arm=1", "Set ray.address"),
         ("algo=PPO", "Did you mean ppo?"),
-        ("algo=toys:Dice", "not a Stable-Baselines3 algorithm"),
+        ("algo=toy_envs:Dice", "not a Stable-Baselines3 algorithm"),
         ("algo.lerning_rate=1e-3", "Did you mean algo.learning_rate?"),
         ("algo.n_steps=lots", "algo.n_steps cannot be 'lots'"),
         ("algo.n_steps=0", "algo.n_steps cannot be 0"),
@@ -115,7 +115,7 @@ def test_nothing_of_the_default_env_leaks_into_another_env_or_algorithm():
 @pytest.mark.parametrize("save", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
 def test_the_users_yaml_is_found_and_wins(tmp_path, save):
     files = {
-        "env/mine.yaml": "id: toys:Dice\nreplicas: 3\n",
+        "env/mine.yaml": "id: toy_envs:Dice\nreplicas: 3\n",
         "algo/dqn.yaml": "_target_: stable_baselines3.DQN\ngamma: 0.5\n",
         "experiment/quick.yaml": "# @package _global_\ndefaults:\n  - override /env: mine\nsteps: 1e3\n",
     }
@@ -124,7 +124,7 @@ def test_the_users_yaml_is_found_and_wins(tmp_path, save):
         (tmp_path / "conf" / name).write_bytes(save(text))
     settings = settings_for("experiment=quick", "algo=dqn")
     assert (settings.env.id, settings.env.launch, settings.steps, settings.algo["gamma"]) == (
-        "toys:Dice",
+        "toy_envs:Dice",
         None,
         1000,
         0.5,
@@ -145,11 +145,11 @@ def test_an_algo_file_without_a_target_means_the_built_in_of_its_name():
 def test_the_env_on_the_command_line_is_not_mixed_with_a_files():
     assert settings_for("env=crane", "experiment=ppo_cartpole").env == settings_for("env=crane").env
     assert settings_for("env=cartpole_ws", "experiment=ppo_cartpole").env == settings_for().env
-    other = settings_for("experiment=ppo_helpdesk", "env.id=toys:Dice").env
+    other = settings_for("experiment=ppo_helpdesk", "env.id=toy_envs:Dice").env
     assert (other.launch, other.connection) == (None, {})
     assert settings_for("experiment=ppo_helpdesk", "env=helpdesk", "env.id=mine:Subclass").env.launch
     write_conf("config.yaml", "defaults:\n  - env: crane")
-    assert settings_for("env.id=toys:Dice").env.connection == {}
+    assert settings_for("env.id=toy_envs:Dice").env.connection == {}
 
 
 def test_presets_work_over_a_config_without_defaults():
@@ -237,7 +237,7 @@ def test_schedules_and_policy_kwargs_come_from_plain_values():
     schedule = "{_target_:stable_baselines3.common.utils.LinearSchedule,start:0.3,end:0.1,end_fraction:0.5}"
     network = "algo.policy_kwargs={net_arch:{pi:[7],vf:[5]},activation_fn:torch.nn.ELU,optimizer_class:SGD}"
     summary = train(
-        "env.id=toys:Dice",
+        "env.id=toy_envs:Dice",
         "steps=64",
         "algo.n_steps=8",
         "algo.learning_rate=lin_1e-2",

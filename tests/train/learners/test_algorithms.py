@@ -24,7 +24,7 @@ CONTINUOUS = ("env.kwargs.continuous=true", "algo.policy_kwargs.net_arch=[32,32]
         ("algo=td3", *CONTINUOUS),
         ("algo=ddpg", *CONTINUOUS, "algo.train_freq=[1,episode]", "algo.gradient_steps=-1", "env.replicas=1"),
         ("algo=tqc", *CONTINUOUS, "steps=600"),
-        ("algo=crossq", *CONTINUOUS, "steps=600"),
+        ("algo=crossq", *CONTINUOUS),
         ("algo=qrdqn", "steps=1500", "algo.exploration_fraction=0.3", "algo.policy_kwargs.n_quantiles=8"),
         ("algo._target_=sb3_contrib.TRPO", "algo.n_steps=32", "steps=2500"),
         ("algo=toys:OwnPPO", "algo.n_steps=32", "steps=2000"),
@@ -33,7 +33,7 @@ CONTINUOUS = ("env.kwargs.continuous=true", "algo.policy_kwargs.net_arch=[32,32]
 )
 def test_each_algorithm_learns(overrides):
     workers = 1 if "env.replicas=1" in overrides else 2
-    summary = train("env.id=toys:Mimic", "algo.learning_rate=5e-3", "algo.gamma=0.2", *overrides, workers=workers)
+    summary = train("env.id=toy_envs:Mimic", "algo.learning_rate=5e-3", "algo.gamma=0.2", *overrides, workers=workers)
     assert summary["eval_mean_reward"] > 4.2
     assert len(rows_of("run/episodes.csv")) == pytest.approx(summary["steps"] / 5, abs=8)
     assert load_policy("run").act(np.float32([1.0])) is not None

@@ -5,11 +5,11 @@ import random
 import shutil
 import signal
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from guessing import BRIEFLY, GUESS, LEARN, Guess
+from ledgers import choice_of
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
 from sb3_contrib import TQC, RecurrentPPO
 from stable_baselines3 import DQN, PPO
@@ -20,10 +20,11 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.dqn.policies import DQNPolicy
 from support import ROOT, callback, evaluated, play, resumed, rows_of, summary_of, train
 from threadpoolctl import threadpool_info
-from toys import Recall, Spy, spy
+from toy_envs import Recall
+from toys import Spy, spy
 
 from gymwire.envs import GymwireError
-from gymwire.envs.examples.ledger import Ledger, Pick, wrong_rows
+from gymwire.envs.examples.ledger import wrong_rows
 from gymwire.train import load_policy
 
 pytestmark = pytest.mark.slow
@@ -33,38 +34,6 @@ SMALL = "algo.policy_kwargs.net_arch=[8]"
 ON_POLICY = ("algo.n_steps=32", "algo.batch_size=256")
 OFF_POLICY = ("algo.train_freq=4", "algo.gradient_steps=1", "algo.batch_size=8", "algo.buffer_size=4096", SMALL)
 HER = "algo.replay_buffer_class=stable_baselines3.HerReplayBuffer"
-
-
-class MaskedLedger(Ledger):
-    def legal_actions(self, observe):
-        return [Pick(choice=choice) for choice in range(4) if choice != observe.step % 4]
-
-
-class Dialled(gymnasium.ActionWrapper):
-    """The ledger's choice as a continuous action."""
-
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
-
-    def action(self, action):
-        return int(choice_of(action[0]))
-
-
-def choice_of(dial):
-    return np.minimum((dial + 1) * 2, 3).astype(int)
-
-
-class AsGoals(gymnasium.ObservationWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        keys = ("observation", "achieved_goal", "desired_goal")
-        self.observation_space = gymnasium.spaces.Dict(dict.fromkeys(keys, env.observation_space))
-
-    def observation(self, observation):
-        return dict.fromkeys(self.observation_space, observation)
-
-    def compute_reward(self, achieved, desired, infos):
-        assert (achieved[:, 0] == desired[:, 0]).all(), "a goal from another episode"
-        return (achieved == desired).all(-1)
 
 
 class Logged(ReplayBuffer):
@@ -88,7 +57,7 @@ class Counted(RolloutBuffer):
         super().add(*arguments)
 
 
-DIALLED = f"env.wrappers=[{__name__}.Dialled]"
+DIALLED = "env.wrappers=[ledgers.Dialled]"
 
 
 both_paces = pytest.mark.parametrize("pace", ["even", "free"])
@@ -107,7 +76,7 @@ def on_the_ledger(simulator, pace, *overrides):
     "overrides",
     [
         ("algo=trpo",),
-        ("algo=maskable_ppo", f"env.id={__name__}:MaskedLedger", "algo.n_epochs=1"),
+        ("algo=maskable_ppo", "env.id=ledgers:MaskedLedger", "algo.n_epochs=1"),
         ("algo=recurrent_ppo", LSTM, "algo.n_epochs=1"),
         ("algo=ppo", f"algo.rollout_buffer_class={__name__}.Counted", "algo.n_epochs=1"),
     ],
@@ -130,7 +99,7 @@ def test_each_rollout_buffer_obeys_the_ledger_under_faults(simulator, overrides,
         ("algo=qrdqn",),
         ("algo=tqc", DIALLED),
         ("algo=crossq", DIALLED),
-        ("algo=dqn", HER, f"env.wrappers=[{__name__}.AsGoals]"),
+        ("algo=dqn", HER, "env.wrappers=[ledgers.AsGoals]"),
         ("algo=dqn", f"algo.replay_buffer_class={__name__}.Logged"),
     ],
     ids=["qrdqn", "tqc", "crossq", "her", "own add"],
@@ -169,7 +138,7 @@ def test_a_buffer_that_takes_time_limits_for_endings_still_bootstraps_from_a_fau
 @pytest.mark.usefixtures("shared_ray")
 def test_a_recurrent_policy_learns_to_remember_and_scores_alike_everywhere():
     tuning = ("algo.n_steps=18", "algo.batch_size=144", "algo.n_epochs=4", "algo.learning_rate=1e-2", LSTM)
-    summary = train("env.id=toys:Recall", "algo=recurrent_ppo", *tuning, "steps=4320", workers=2)
+    summary = train("env.id=toy_envs:Recall", "algo=recurrent_ppo", *tuning, "steps=4320", workers=2)
     assert summary["eval_mean_reward"] == evaluated("run=run")["eval_mean_reward"] == 1
     policy = load_policy("run")
     for seed in range(8):
@@ -188,7 +157,12 @@ class Nudges(Spy):
 def test_the_workers_recurrent_state_lasts_through_fragments_and_new_actors():
     frozen = ("algo.n_steps=2", "algo.batch_size=16", "algo.learning_rate=0", "steps=256", "eval.episodes=0")
     train(
-        "env.id=toys:Recall", "env.kwargs.delay=99", "algo=recurrent_ppo", LSTM, *frozen, callback(f"{__name__}.Nudges")
+        "env.id=toy_envs:Recall",
+        "env.kwargs.delay=99",
+        "algo=recurrent_ppo",
+        LSTM,
+        *frozen,
+        callback(f"{__name__}.Nudges"),
     )
     observations = np.concatenate([buffer.observations for buffer in Spy.last.rollouts])
     stored = np.concatenate([buffer.cell_states_pi for buffer in Spy.last.rollouts])
@@ -236,7 +210,7 @@ def test_a_resume_has_the_weights_and_the_buffer_and_a_saved_policy_acts_as_the_
 def test_her_waits_for_a_first_whole_episode():
     long = (
         "env=ledger",
-        f"env.wrappers=[{__name__}.AsGoals]",
+        "env.wrappers=[ledgers.AsGoals]",
         "algo.learning_starts=0",
         "steps=192",
         "eval.episodes=0",
@@ -334,7 +308,7 @@ def test_a_job_puts_back_what_it_changes_in_the_process():
 
     torch.set_num_threads(2)
     before = settings()
-    train("env.id=toys:Recall", *BRIEFLY)
+    train("env.id=toy_envs:Recall", *BRIEFLY)
     assert settings() == before
 
 

@@ -9,7 +9,8 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from support import rows_of, train
-from toys import Dice, Gated, Spy, spy
+from toy_envs import Dice, Gated
+from toys import Spy, spy
 
 from gymwire.envs import make
 from gymwire.envs.examples.cartpole import CartPole
@@ -93,7 +94,7 @@ def train_on_dice(algo, observed, played, settings, *more, **how):
     kwargs = f"env.kwargs={{observed:{observed},played:{played}}}"
     overrides = [f"algo.{key}={value}".replace("'", "") for key, value in settings.items()]
     train(
-        f"env.id=toys:{dice.__name__}",
+        f"env.id=toy_envs:{dice.__name__}",
         kwargs,
         f"algo={algo}",
         f"env.replicas={REPLICAS}",
@@ -136,7 +137,7 @@ def test_rollout_buffer_matches_stock(algo, observed, played, settings):
 @pytest.mark.usefixtures("shared_ray")
 def test_rollout_buffer_from_ray_workers_over_websockets_matches_stock(simulator):
     url = simulator("cartpole", "--latency-ms", 1)
-    wrappers = "env.wrappers=[{_target_:toys.KeepsSeeds}]"
+    wrappers = "env.wrappers=[{_target_:toy_envs.KeepsSeeds}]"
     overrides = (
         "env.launch=null",
         f"env.connection.url={url}",
@@ -221,7 +222,7 @@ def compare_replay_buffers(ours, envs, settings):
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_callbacks_do_not_change_what_is_learned(algo):
-    overrides = ("env.id=toys:Dice", f"algo={algo}", "steps=256", "normalize=true", "eval.episodes=0")
+    overrides = ("env.id=toy_envs:Dice", f"algo={algo}", "steps=256", "normalize=true", "eval.episodes=0")
     overrides += ("algo.n_steps=16",) if algo == "ppo" else ()
     train(*overrides, output="without")
     train(*overrides, spy(), output="with")
@@ -231,7 +232,7 @@ def test_callbacks_do_not_change_what_is_learned(algo):
 
 
 def test_images_in_the_envs_layout_teach_what_they_do_in_sb3s():
-    overrides = ("env.id=toys:Dice", "env.kwargs.observed=dict", "algo=a2c", "steps=80", "eval.episodes=0")
+    overrides = ("env.id=toy_envs:Dice", "env.kwargs.observed=dict", "algo=a2c", "steps=80", "eval.episodes=0")
     train(*overrides, output="without")
     train(*overrides, spy(), output="with")
     assert Spy.last.rollouts[0].observations["camera"].flags.c_contiguous
@@ -269,14 +270,14 @@ def test_normalised_integers_keep_their_fractions(observed):
 
 
 def test_a_callback_stops_training_at_its_step():
-    assert train("env.id=toys:Dice", "algo.n_steps=16", "steps=1000", spy(stop_at=200))["steps"] == 200
+    assert train("env.id=toy_envs:Dice", "algo.n_steps=16", "steps=1000", spy(stop_at=200))["steps"] == 200
 
 
 def test_stock_callbacks_keep_their_meaning(tmp_path):
     stock = "_target_:stable_baselines3.common.callbacks"
     saves = f"{{{stock}.CheckpointCallback,save_freq:10,save_path:saved}}"
     stops = f"{{{stock}.StopTrainingOnMaxEpisodes,max_episodes:6}}"
-    summary = train("env.id=toys:Mimic", "env.replicas=4", "algo.n_steps=16", f"callbacks=[{saves},{stops}]")
+    summary = train("env.id=toy_envs:Mimic", "env.replicas=4", "algo.n_steps=16", f"callbacks=[{saves},{stops}]")
     assert summary["steps"] == 6 * 5 * 4
     assert {file.name for file in tmp_path.glob("saved/*")} == {
         f"rl_model_{steps}_steps.zip" for steps in (40, 80, 120)
@@ -286,5 +287,5 @@ def test_stock_callbacks_keep_their_meaning(tmp_path):
 @pytest.mark.parametrize(("algo", "logged_at"), [("a2c", [200, 400, 420]), ("ppo", [140, 280, 420])])
 def test_rows_are_logged_as_often_as_the_algorithms_own_learn_does(algo, logged_at):
     sizes = ["algo.n_steps=2"] if algo == "a2c" else ["algo.n_steps=140", "algo.batch_size=140"]
-    train("env.id=toys:Dice", f"algo={algo}", *sizes, "env.replicas=1", "steps=420", "eval.episodes=0")
+    train("env.id=toy_envs:Dice", f"algo={algo}", *sizes, "env.replicas=1", "steps=420", "eval.episodes=0")
     assert [int(row["time/total_timesteps"]) for row in rows_of("run/progress.csv")] == logged_at

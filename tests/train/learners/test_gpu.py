@@ -25,7 +25,7 @@ pytestmark = [
 )
 def test_a_run_learns_on_the_gpu_and_goes_on_without_one(overrides):
     tuning = ("algo.learning_rate=5e-3", "algo.gamma=0.2", "normalize=true")
-    summary = train("env.id=toys:Mimic", "device=cuda", *tuning, *overrides, spy(), workers=2)
+    summary = train("env.id=toy_envs:Mimic", "device=cuda", *tuning, *overrides, spy(), workers=2)
     assert Spy.last.model.policy.device.type == "cuda" and summary["eval_mean_reward"] > 4.2
     assert load_policy("run").model.device.type == "cpu"
     for device, more in (("cuda", 256), ("cpu", 512)):
@@ -35,5 +35,5 @@ def test_a_run_learns_on_the_gpu_and_goes_on_without_one(overrides):
 
 @pytest.mark.parametrize(("observed", "device"), [("vector", "cpu"), ("image", "cuda")])
 def test_the_default_takes_the_gpu_for_large_networks_only(observed, device):
-    train("env.id=toys:Dice", f"env.kwargs.observed={observed}", "algo.n_steps=8", "steps=128", spy(), workers=2)
+    train("env.id=toy_envs:Dice", f"env.kwargs.observed={observed}", "algo.n_steps=8", "steps=128", spy(), workers=2)
     assert Spy.last.model.policy.device.type == device

@@ -25,14 +25,14 @@ from gymwire.workers.batches import each
 pytestmark = pytest.mark.slow
 
 DQN = (
-    "env.id=toys:Mimic",
+    "env.id=toy_envs:Mimic",
     "algo=dqn",
     "steps=1600",
     "algo.learning_rate=lin_1e-2",
     "algo.exploration_fraction=0.8",
     "algo.gradient_steps=2",
 )
-PPO = ("env.id=toys:Dice", "algo.n_steps=8", "algo.n_epochs=1", "steps=256", "eval.episodes=2")
+PPO = ("env.id=toy_envs:Dice", "algo.n_steps=8", "algo.n_epochs=1", "steps=256", "eval.episodes=2")
 
 
 class Snapshot(Spy):
@@ -84,7 +84,7 @@ def test_dqn_stopped_at_60_percent_has_the_schedules_of_an_unbroken_run():
 @pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "sac", "td3"])
 def test_all_of_the_learners_state_comes_back_without_pickle(algo):
     overrides = [
-        "env.id=toys:Dice",
+        "env.id=toy_envs:Dice",
         "env.kwargs.observed=parts",
         "normalize=true",
         f"algo={algo}",
@@ -108,7 +108,7 @@ def test_all_of_the_learners_state_comes_back_without_pickle(algo):
 
 
 def test_logs_go_back_to_the_checkpoint_so_that_no_row_is_lost_or_doubled(tmp_path):
-    overrides = ("env.id=toys:Mimic", "algo.n_steps=10", "algo.batch_size=80", "steps=800", "eval.every=160")
+    overrides = ("env.id=toy_envs:Mimic", "algo.n_steps=10", "algo.batch_size=80", "steps=800", "eval.every=160")
     stopped_at(320, *overrides)
     kept = rows_of("run/progress.csv")
     with pytest.raises(RuntimeError):

@@ -18,7 +18,7 @@ from gymwire.train.cli.train import main
 
 pytestmark = pytest.mark.slow
 
-QUICK = ("env.id=toys:Dice", "env.replicas=2", "algo.n_steps=32", "algo.n_epochs=1", "eval.episodes=0")
+QUICK = ("env.id=toy_envs:Dice", "env.replicas=2", "algo.n_steps=32", "algo.n_epochs=1", "eval.episodes=0")
 NEWEST = "checkpoints/000000000128.zip"
 
 
@@ -68,7 +68,7 @@ def test_a_copy_that_was_trained_apart_is_refused(url, steps):
 def test_another_run_at_the_url_is_refused(url):
     train(*QUICK, "steps=128", f"storage={url}", output="mine")
     fsspec.url_to_fs(url)[0].rm(url, recursive=True)
-    train("env.id=toys:Dice", "algo=dqn", "steps=64", "eval.episodes=0", f"storage={url}", output="theirs")
+    train("env.id=toy_envs:Dice", "algo=dqn", "steps=64", "eval.episodes=0", f"storage={url}", output="theirs")
     assert_refused(url, "mine", "holds another run: storage has 64 steps, and the folder 128")
 
 

@@ -1,12 +1,16 @@
 """With `pace=free`, the buffers hold real steps and true probabilities, and no replica holds the others up."""
 
+import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from paced import UNEVEN, Sign
+from sabotage import check_replay_buffer
 from stable_baselines3 import PPO
+from stable_baselines3.common.envs import BitFlippingEnv
 from support import callback, evaluated, resumed, rows_of, train
 from toys import Spy, spy
 
@@ -38,9 +42,9 @@ def assessed(policy, weights, buffer):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("env.id=toys:Dice", "env.kwargs.played=box", "algo.use_sde=true"),
-        ("env.id=toys:Dice", "env.kwargs.played=binary", "env.blocking=true"),
-        ("env.id=toys:Gated", "env.kwargs.played=multi", "algo=maskable_ppo", "env.blocking=true"),
+        ("env.id=toy_envs:Dice", "env.kwargs.played=box", "algo.use_sde=true"),
+        ("env.id=toy_envs:Dice", "env.kwargs.played=binary", "env.blocking=true"),
+        ("env.id=toy_envs:Gated", "env.kwargs.played=multi", "algo=maskable_ppo", "env.blocking=true"),
     ],
     ids=["in turn", "overlapped", "masked"],
 )
@@ -156,7 +160,7 @@ def test_training_goes_on_through_an_evaluation_and_the_best_policy_is_the_one_t
 def test_an_off_policy_run_makes_as_many_updates_per_transition_as_at_an_even_pace(overrides, updates):
     for pace in ("even", "free"):
         short = ("algo.learning_starts=0", "algo.batch_size=8", "steps=640", "normalize=true", f"pace={pace}")
-        train("env.id=toys:Dice", "env.blocking=true", *FREE, *overrides, *short, spy(), output=pace)
+        train("env.id=toy_envs:Dice", "env.blocking=true", *FREE, *overrides, *short, spy(), output=pace)
         assert Spy.last.model._n_updates == updates and len(Spy.last.steps) == 80
         assert Spy.last.model.replay_buffer.size() >= 80
 
@@ -178,7 +182,7 @@ def test_callbacks_reach_the_envs_and_the_policy_and_see_each_episode_once():
 
 
 def test_a_run_may_be_resumed_at_the_other_pace():
-    train("env.id=toys:Dice", "algo=dqn", "algo.n_steps=3", "steps=320", "eval.episodes=1")
+    train("env.id=toy_envs:Dice", "algo=dqn", "algo.n_steps=3", "steps=320", "eval.episodes=1")
     for steps, pace in ((640, "free"), (960, "even")):
         assert resumed(f"steps={steps}", f"pace={pace}", spy())["steps"] == steps
         assert Spy.last.model.replay_buffer.size() >= steps // 8
@@ -186,17 +190,76 @@ def test_a_run_may_be_resumed_at_the_other_pace():
 
 def test_a_bug_in_an_env_ends_the_run_with_a_checkpoint(tmp_path):
     with pytest.raises(GymwireError, match=r"Replica \d failed with KeyError"):
-        train("env.id=toys:Breaks", "env.kwargs={how:raise,at:100}", "env.blocking=true", *FREE, *QUICK_PPO)
+        train("env.id=toy_envs:Breaks", "env.kwargs={how:raise,at:100}", "env.blocking=true", *FREE, *QUICK_PPO)
     assert len(list(tmp_path.glob("run/checkpoints/*.zip"))) == 2
 
 
 def test_a_run_in_lock_step_is_refused():
     memory = ("algo.optimize_memory_usage=true", "algo.replay_buffer_kwargs.handle_timeout_termination=false")
     with pytest.raises(GymwireError, match=r"needs pace=even.*optimize_memory_usage"):
-        train("env.id=toys:Dice", "algo=dqn", *memory, *FREE)
+        train("env.id=toy_envs:Dice", "algo=dqn", *memory, *FREE)
 
 
 def test_a_run_that_waits_for_stragglers_names_one_and_says_what_to_expect(capsys):
     train(*UNEVEN, *QUICK_PPO, "env.connection.delay_s=0.03", "steps=512", "eval.episodes=0")
     lines = [line for line in capsys.readouterr().out.splitlines() if "pace=free" in line]
     assert len(lines) == 1 and ("Replica 3 makes" in lines[0] or "Replica 7 makes" in lines[0])
+
+
+def test_an_evaluation_that_is_due_at_once_after_a_resume_has_the_connections_to_itself(simulator):
+    ledger = ("env=ledger", "env.launch=null", f"env.connection.url={simulator('ledger', '--latency-ms', 2)}")
+    train(*ledger, *FREE, "algo=dqn", "algo.gradient_steps=0", "steps=320")
+    summary = resumed("steps=960", "eval.every=320", "eval.episodes=8", "eval.borrow=true", spy())
+    assert summary["eval_mean_length"] == 20 and not summary["faults"]
+    check_replay_buffer(Spy.last.model.replay_buffer, "free")
+    scored_at = [int(row["eval/timesteps"]) for row in rows_of("run/progress.csv") if row["eval/timesteps"]]
+    assert scored_at[0] == 320 and scored_at[-1] == 960
+
+
+class Stepping(Spy):
+    def _on_rollout_end(self):
+        if self.num_timesteps % 128 == 0:
+            self.training_env.reset() if self.num_timesteps % 256 else self.training_env.step(np.zeros(8, int))
+
+
+def test_a_callback_that_resets_or_steps_the_envs_makes_no_wrong_row(simulator):
+    ledger = ("env=ledger", "env.launch=null", f"env.connection.url={simulator('ledger', '--latency-ms', 1)}")
+    train(*ledger, *FREE, "algo=dqn", "algo.n_steps=3", "steps=1024", callback(f"{__name__}.Stepping"))
+    assert check_replay_buffer(Spy.last.model.replay_buffer, "free") > 20
+
+
+class Stalls(BitFlippingEnv):
+    def __init__(self, index):
+        super().__init__(3)
+        self.index, self.steps = index, 0
+
+    def step(self, action):
+        self.steps += 1
+        time.sleep(600 if self.index == 0 and self.steps == 50 else 0.001)
+        return super().step(action)
+
+
+def test_her_gets_its_rewards_while_the_first_replica_hangs():
+    her = "algo=dqn", "algo.replay_buffer_class=stable_baselines3.HerReplayBuffer", "algo.gradient_steps=1"
+    env = f"env.id={__name__}:Stalls", "env.kwargs.index=%index%", "env.blocking=true", "env.timeout_s=250"
+    assert not train(*env, *her, *FREE, "env.replicas=4", "steps=480", spy())["faults"]
+    assert Spy.last.model._n_updates > 10
+
+
+class Watching(Spy):
+    """Stops once a checkpoint has appeared that was begun after the start."""
+
+    def _on_rollout_end(self):
+        self.newest = int(max(Path("run/checkpoints").glob("[0-9]*")).stem)
+        self.stop_at = 0 if self.newest else None
+        self.seen_at = self.num_timesteps
+
+
+def test_training_goes_on_while_a_checkpoint_waits_for_silence(simulator):
+    ledger = (
+        "env=ledger",
+        "env.launch=null",
+        f"env.connection.url={simulator('ledger', '--latency-ms', 5, '--slow-every', 8)}",
+    )
+    train(*ledger, *FREE, "algo=dqn", "algo.gradient_steps=0", "checkpoint.every_s=0", callback(f"{__name__}.Watching"))
+    assert Spy.last.seen_at > Spy.last.newest + 32 and not list(Path("run").glob("**/.*.partial"))

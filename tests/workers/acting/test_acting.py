@@ -8,7 +8,8 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import obs_as_tensor
 from support import train
-from toys import Dice, Mimic, Spy, spy
+from toy_envs import Dice, Mimic
+from toys import Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
@@ -87,7 +88,7 @@ def quirky(quirk):
 
 
 def test_workers_get_a_buffer_that_the_network_assigns_anew(capsys):
-    train("env.id=toys:Dice", "algo=a2c", "steps=1200", "eval.episodes=1", quirky("assigns a buffer"), spy())
+    train("env.id=toy_envs:Dice", "algo=a2c", "steps=1200", "eval.episodes=1", quirky("assigns a buffer"), spy())
     learned, loaded = (model.policy.features_extractor.mean for model in (Spy.last.model, load_policy("run").model))
     assert loaded.all() and loaded.tolist() == learned.tolist()
     assert "Updates from here on: torch (the policy cannot be traced: it assigns" in capsys.readouterr().out
@@ -95,14 +96,14 @@ def test_workers_get_a_buffer_that_the_network_assigns_anew(capsys):
 
 @pytest.mark.parametrize("traced", [True, False])
 def test_a_network_need_not_be_defined_on_zeros(traced):
-    overrides = ("env.id=toys:Dice", "algo=a2c", "steps=80", "eval.episodes=2", f"traced={traced}")
+    overrides = ("env.id=toy_envs:Dice", "algo=a2c", "steps=80", "eval.episodes=2", f"traced={traced}")
     assert train(*overrides, quirky("undefined on zeros"))["acting"] == "traced"
 
 
 def deviations(*overrides):
     """How far each stored action is from the policy's own, as [step, replica, ...]. Nothing is learned."""
     train(
-        "env.id=toys:Dice",
+        "env.id=toy_envs:Dice",
         "eval.episodes=0",
         "algo.gradient_steps=0",
         "algo.train_freq=25",
@@ -140,13 +141,13 @@ def test_action_noise_is_each_replicas_own_and_starts_again_with_each_episode():
     [(["algo=dqn"], 0.25), (["algo=dqn", "env.replicas=1"], 0.25), (["algo=dqn", "algo.gradient_steps=2"], 1 / 16)],
 )
 def test_updates_per_transition_do_not_fall_with_more_replicas(overrides, ratio, capsys):
-    train("env.id=toys:Dice", "steps=256", "algo.learning_starts=0", "eval.episodes=0", spy(), *overrides)
+    train("env.id=toy_envs:Dice", "steps=256", "algo.learning_starts=0", "eval.episodes=0", spy(), *overrides)
     assert Spy.last.model._n_updates == 256 * ratio
     assert f"{ratio:g} updates per transition" in capsys.readouterr().out
 
 
 def test_training_by_episodes_needs_one_replica_and_keeps_gsdes_noise_for_an_episode():
-    overrides = ("env.id=toys:Dice", "env.kwargs.played=box", "algo=sac", "algo.train_freq=[1,episode]", "steps=8")
+    overrides = ("env.id=toy_envs:Dice", "env.kwargs.played=box", "algo=sac", "algo.train_freq=[1,episode]", "steps=8")
     with pytest.raises(GymwireError, match=r"only with env\.replicas=1"):
         train(*overrides)
     still = ("env.id=test_acting:Still", "~env.kwargs", "algo.use_sde_at_warmup=true", "algo.gradient_steps=0")

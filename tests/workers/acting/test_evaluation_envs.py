@@ -8,8 +8,9 @@ import socket
 import gymnasium
 import numpy as np
 import pytest
-from guessing import BRIEFLY, GUESS, CoinServer, Guess, Idle, NameTheCoin
+from guessing import BRIEFLY, GUESS, CoinServer, Guess, NameTheCoin
 from support import callback, evaluated, rows_of, train
+from toys import Idle
 
 from gymwire.envs import ConnectionFault, GymwireError
 from gymwire.train.cli import run

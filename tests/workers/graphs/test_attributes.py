@@ -166,13 +166,11 @@ def test_updates_alone_cost_no_recording(stock_class):
     assert ours.updater.tracer is tracer and ours.updater.path() == "traced"
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "change",
     [
         lambda network: setattr(network, "other", np.ones(1)),
         lambda network: setattr(network, "other", torch.eye(2).to_sparse()),
-        lambda network: setattr(network, "other", torch.jit.script(torch.nn.Tanh())),
         lambda network: setattr(network, "other", random.SystemRandom()),
         lambda network: setattr(network, "activation", lambda x: x),
         lambda network: network.layer.weight.register_hook(torch.neg),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
-from toys import Breaks, Dice
+from toy_envs import Breaks, Dice
 
 from gymwire.envs import ConnectionFault, GymwireError
 from gymwire.envs.examples.ledger import Ledger
@@ -139,7 +139,7 @@ def test_at_a_free_pace_a_worker_goes_on_between_calls_until_the_next_rollout_is
 
 def test_a_bug_names_its_replica_and_a_closed_pool_says_so(host):
     with pool_in(host, Breaks, Listener(), kwargs={"how": "raise"}) as pool:  # noqa: SIM117
-        with pytest.raises(GymwireError, match=r"(?s)Replica 0 failed with KeyError.*toys\.py"):
+        with pytest.raises(GymwireError, match=r"(?s)Replica 0 failed with KeyError.*toy_envs\.py"):
             source_for(pool).fetch(40)
     with pytest.raises(GymwireError, match="closed"):
         pool.observe()

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
-from toys import Dice, Gated
+from toy_envs import Dice, Gated
 
 from gymwire.train.config.hydra_internals import config_loader
 from gymwire.workers.internals import sb3_internals as sb3

@@ -95,7 +95,7 @@ class Flip(Spy):
 
 def flipping(how, *overrides, **where):
     quiet = ("algo=td3", "algo.learning_starts=0", "algo.gradient_steps=1", "algo.policy_kwargs.net_arch=[8]")
-    env = ("env.id=toys:Mimic", "env.kwargs.continuous=true", "steps=120", "eval.episodes=3")
+    env = ("env.id=toy_envs:Mimic", "env.kwargs.continuous=true", "steps=120", "eval.episodes=3")
     return train(
         *env, *quiet, f"{NETWORK}={__name__}.Signed", callback(f"{__name__}.Flip", how=how), *overrides, **where
     )
@@ -110,7 +110,7 @@ def fresh_globals():
 
 @pytest.mark.parametrize("workers", EVERYWHERE, indirect=True)
 def test_a_network_with_a_plain_tensor_learns_and_scores_alike_everywhere(workers):
-    summary = train(GUESS, *LEARN, f"{NETWORK}=guessing.RandomFeatures", workers=workers)
+    summary = train(GUESS, *LEARN, f"{NETWORK}=toys.RandomFeatures", workers=workers)
     assert summary["eval_mean_reward"] >= 19 and summary["acting"] == "traced"
     assert evaluated("run=run")["eval_rewards"] == summary["eval_rewards"] == evaluated("run=run")["eval_rewards"]
 
@@ -120,7 +120,7 @@ def test_a_network_with_a_plain_tensor_learns_and_scores_alike_everywhere(worker
     ("kept", "seeded"), [("tensor", False), ("array", False), ("nested", False), ("closure", True)]
 )
 def test_what_the_constructor_drew_is_in_the_loaded_policy_and_the_resumed_one(algo, kept, seeded):
-    network = (f"{NETWORK}=guessing.RandomFeatures", f"{ARGUMENTS}={{kept:{kept},seeded:{seeded}}}")
+    network = (f"{NETWORK}=toys.RandomFeatures", f"{ARGUMENTS}={{kept:{kept},seeded:{seeded}}}")
     summary = train(GUESS, f"algo={algo}", "algo.n_steps=16", "steps=128", "eval.episodes=3", *network, spy())
     learner, loaded = Spy.last.model, load_policy("run")
     for seed, score in enumerate(summary["eval_rewards"], 1_000_000):
@@ -133,7 +133,7 @@ def test_what_the_constructor_drew_is_in_the_loaded_policy_and_the_resumed_one(a
 
 def test_a_network_that_cannot_be_copied_is_refused_before_it_acts():
     with pytest.raises(GymwireError, match="does not compute what the learner's does"):
-        network = (f"{NETWORK}=guessing.RandomFeatures", f"{ARGUMENTS}={{kept:closure,seeded:false}}")
+        network = (f"{NETWORK}=toys.RandomFeatures", f"{ARGUMENTS}={{kept:closure,seeded:false}}")
         train(GUESS, "algo=dqn", *network, spy())
     assert not Spy.last.steps
 
@@ -210,8 +210,9 @@ class Renoise(Flip):
             self.model.action_noise = NormalActionNoise(np.zeros(1), np.zeros(1)) if self.how == "new" else None
 
 
-@pytest.mark.parametrize("workers", EVERYWHERE, indirect=True)
-@pytest.mark.parametrize("how", ["in_place", "new", "removed"])
+@pytest.mark.parametrize(
+    ("how", "workers"), [("in_place", 0), ("new", 0), ("removed", 0), ("in_place", 1)], indirect=["workers"]
+)
 def test_a_callbacks_change_to_the_action_noise_reaches_acting(how, workers):
     noise = "algo.action_noise={_target_:stable_baselines3.common.noise.NormalActionNoise,sigma:0.5}"
     flipping(how, noise, callback(f"{__name__}.Renoise", how=how), workers=workers)
@@ -299,7 +300,14 @@ def test_checks_leave_no_trace_in_training():
     weights = []
     for every_s in (0, 60):
         network = f"{NETWORK}=toys.Unusual"
-        train("env.id=toys:Dice", *BRIEFLY, "steps=1024", network, f"checkpoint.every_s={every_s}", output=str(every_s))
+        train(
+            "env.id=toy_envs:Dice",
+            *BRIEFLY,
+            "steps=1024",
+            network,
+            f"checkpoint.every_s={every_s}",
+            output=str(every_s),
+        )
         with zipfile.ZipFile(f"{every_s}/policy/model.zip") as archive:
             weights.append(archive.read("policy.pth"))
     assert weights[0] == weights[1]

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support import summary_of, train
-from toys import Dice, Quirky, Spy
+from toy_envs import Dice
+from toys import Quirky, Spy
 
 from gymwire.envs import GymwireError
 from gymwire.train import load_policy
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "expected"),
     [
-        ("raise", r"(?s)Replica 0 failed with KeyError.*toys\.py.*in step"),
+        ("raise", r"(?s)Replica 0 failed with KeyError.*toy_envs\.py.*in step"),
         ("poison", r"Replica 0: observation\[1\] is nan"),
         ("drop", "ConnectionResetError"),
     ],
@@ -24,7 +25,7 @@ def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, 
     if workers:
         request.getfixturevalue("shared_ray")
     with pytest.raises(GymwireError, match=expected):
-        train("env.id=toys:Breaks", f"env.kwargs={{how:{how},at:50}}", "algo.n_steps=8", workers=workers)
+        train("env.id=toy_envs:Breaks", f"env.kwargs={{how:{how},at:50}}", "algo.n_steps=8", workers=workers)
     # The test for a shared world took each env's first 20 steps.
     assert (tmp_path / "run/checkpoints/000000000192.zip").exists()
     assert summary_of("run")["finished"] is False
@@ -32,7 +33,7 @@ def test_a_bug_stops_the_run_with_a_checkpoint(how, expected, workers, request, 
 
 def test_a_run_that_diverges_stops_and_saves_no_broken_weights():
     with pytest.raises(GymwireError, match="diverged"):
-        train("env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "algo.learning_rate=1e30")
+        train("env.id=toy_envs:Dice", "env.kwargs.played=box", "algo.n_steps=8", "algo.learning_rate=1e30")
     assert np.isfinite(load_policy("run").model.policy.parameters_to_vector()).all()
 
 
@@ -49,7 +50,7 @@ class Fails(Quirky):
 def test_a_bug_in_the_network_is_the_error_and_its_weights_are_saved(monkeypatch):
     network = "algo.policy_kwargs.features_extractor_class=test_bugs.Fails"
     with pytest.raises(KeyError, match="a bug in a network") as caught:
-        train("env.id=toys:Dice", "algo.n_steps=6", "algo.batch_size=24", "traced=false", network)
+        train("env.id=toy_envs:Dice", "algo.n_steps=6", "algo.batch_size=24", "traced=false", network)
     monkeypatch.setattr(Fails, "is_broken", False)
     assert caught.value.__context__ is None and load_policy("run", 48)
 
@@ -86,12 +87,15 @@ class Poisoner(Spy):
 def test_broken_weights_never_reach_an_env():
     with pytest.raises(GymwireError, match="diverged"):
         train(
-            "env.id=toys:Dice", "env.kwargs.played=box", "algo.n_steps=8", "callbacks=[{_target_:test_bugs.Poisoner}]"
+            "env.id=toy_envs:Dice",
+            "env.kwargs.played=box",
+            "algo.n_steps=8",
+            "callbacks=[{_target_:test_bugs.Poisoner}]",
         )
     assert Spy.last.model.num_timesteps == 128
 
 
 def test_a_bug_in_the_final_evaluation_leaves_a_summary_and_a_checkpoint():
     with pytest.raises(GymwireError, match=r"observation\[1\] is nan"):
-        train("env.id=toys:Breaks", "env.kwargs={how:poison,at:10}", "env.replicas=1", "algo.n_steps=8", "steps=8")
+        train("env.id=toy_envs:Breaks", "env.kwargs={how:poison,at:10}", "env.replicas=1", "algo.n_steps=8", "steps=8")
     assert summary_of("run")["steps"] == 8 and load_policy("run", 8)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
 from support import SHARED, rows_of, summary_of, train
-from toys import Dice, Spy, spy
+from toy_envs import Dice
+from toys import Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.envs.examples.ledger import wrong_rows
@@ -98,7 +99,7 @@ def test_a_step_is_truncated_even_if_the_replay_buffer_already_holds_it(simulato
 @on_ray
 @pytest.mark.parametrize("how", ["hang", "frozen"])
 def test_a_worker_that_is_blocked_is_replaced_with_new_seeds(how, tmp_path):
-    breaks = ("env.id=toys:Breaks", f"env.kwargs={{how:{how},at:20,once:{tmp_path}/happened}}", "env.replicas=1")
+    breaks = ("env.id=toy_envs:Breaks", f"env.kwargs={{how:{how},at:20,once:{tmp_path}/happened}}", "env.replicas=1")
     callbacks = spy() if how == "hang" else saboteur("worker", [2], "SIGSTOP")
     summary = train(
         *breaks,
@@ -118,14 +119,14 @@ def test_a_worker_that_is_blocked_is_replaced_with_new_seeds(how, tmp_path):
 @on_ray
 def test_a_worker_that_always_dies_ends_the_run():
     with pytest.raises(GymwireError, match="Worker 0 was lost 5 times in a row"):
-        train("env.id=toys:Breaks", "env.kwargs.how=die", "env.replicas=1", workers=1)
+        train("env.id=toy_envs:Breaks", "env.kwargs.how=die", "env.replicas=1", workers=1)
     assert summary_of("run")["faults"] == {"worker": 5}
 
 
 @pytest.mark.parametrize(("how", "kind"), [("drop", "dropped"), ("hang", "timeout")])
 def test_a_blocking_env_is_rebuilt_after_a_fault(how, kind, tmp_path):
     breaks = (
-        "env.id=toys:Breaks",
+        "env.id=toy_envs:Breaks",
         f"env.kwargs={{how:{how},once:{tmp_path}/happened}}",
         "env.replicas=1",
         "env.blocking=true",
@@ -224,7 +225,7 @@ def test_a_worker_that_is_lost_between_steps_is_replaced_and_only_a_lock_step_ru
 @on_ray
 def test_a_fault_in_a_slow_fragment_is_counted(tmp_path):
     breaks = (
-        "env.id=toys:Breaks",
+        "env.id=toy_envs:Breaks",
         f"env.kwargs={{how:hang,once:{tmp_path}/happened}}",
         "env.replicas=1",
         "env.blocking=true",

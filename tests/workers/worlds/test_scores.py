@@ -128,7 +128,7 @@ def test_that_holds_when_the_run_goes_back_to_a_checkpoint_from_before_it_paid()
 
 def test_a_best_score_on_other_terms_is_measured_again(capsys):
     first = train(GUESS, *BRIEFLY, "env.kwargs.pay=100")["best_mean_reward"]
-    summary = resumed("steps=512", "env.kwargs.pay=1", callback("guessing.Idle"))
+    summary = resumed("steps=512", "env.kwargs.pay=1", callback("toys.Idle"))
     assert f"it scores {first / 100:.2f}" in capsys.readouterr().out
     assert summary["best_mean_reward"] == max(first / 100, summary["eval_mean_reward"])
     assert evaluated("run=run", "policy=best")["eval_mean_reward"] == summary["best_mean_reward"]

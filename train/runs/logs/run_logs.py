@@ -19,7 +19,7 @@ from ....workers.worlds.scores import Outcome
 from .events import TensorBoard, event_files, overwrite_scalars
 from .tables import Table, as_lines
 
-STEP_KEY = "time/total_timesteps"
+STEP_KEY, SCORED_AT_KEY = "time/total_timesteps", "eval/timesteps"
 EPISODE_COLUMNS = ["step", "replica", "worker", "reward", "length"]
 FAULT_COLUMNS = ["step", "kind", "where", "message"]
 # Each figure that is a score, and the one beside it that has the wrappers' total.
@@ -139,6 +139,12 @@ class Logs:
         """Leaves what the algorithm has recorded for its own next row."""
         for writer in self.logger.output_formats:
             writer.write(values, dict.fromkeys(values, ("",)), step)
+
+    def record_late(self, step: int, scored_at: int, values: dict[str, float]) -> None:
+        """An evaluation of the policy as it was at `scored_at`. Two that end at one step get a row each."""
+        if self._progress.last.get(SCORED_AT_KEY) not in (None, ""):
+            self._progress.last = {}
+        self.record_now(step, values | {SCORED_AT_KEY: scored_at})
 
     def end(self, model: BaseAlgorithm) -> None:
         """Make sure that the last step has a row, with the figures of the last update if it has none yet."""

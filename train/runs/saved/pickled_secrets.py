@@ -2,6 +2,8 @@
 
 import copy
 import io
+import pickle
+from types import FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -30,9 +32,30 @@ def save_without_secrets(model: BaseAlgorithm, file: IO[bytes]) -> None:
 
 
 def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    found = _SecretFinder(values).found
-    # deepcopy takes what its memo holds for an object as that object's copy.
-    return copy.deepcopy(values, {id(secret): shown for secret, shown in found}) if found else values
+    shown = {id(secret): text for secret, text in _SecretFinder(values).found}
+    if not shown:
+        return values
+    # A copy by way of a pickle, whose persistent ids stand for what is replaced, and for what is shared with it.
+    outside, file = list[Any](), io.BytesIO()
+
+    class Copier(cloudpickle.Pickler):
+        """The writing half of the copy."""
+
+        def persistent_id(self, obj: Any) -> int | None:
+            if id(obj) not in shown and not isinstance(obj, torch.Tensor | type | FunctionType):
+                return None
+            outside.append(shown.get(id(obj), obj))
+            return len(outside) - 1
+
+    class Reader(pickle.Unpickler):
+        """The reading half."""
+
+        def persistent_load(self, pid: Any) -> Any:
+            return outside[pid]
+
+    Copier(file).dump(values)
+    file.seek(0)
+    return Reader(file).load()
 
 
 class _SecretFinder(cloudpickle.Pickler):
