@@ -30,7 +30,9 @@ PEER_TIMEOUT_S = 1800
 _ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def options(description: str, parts: Sequence[str] = (), with_peers: bool = False) -> argparse.Namespace:
+def options(
+    description: str, parts: Sequence[str] = (), with_peers: bool = False, with_sample_factory: bool = False
+) -> argparse.Namespace:
     """Read the command line. With peers, install them and go on in a network namespace that has only loopback."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--simulator", help="a script to run in place of the bundled simulator, with its options")
@@ -38,13 +40,18 @@ def options(description: str, parts: Sequence[str] = (), with_peers: bool = Fals
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if with_peers and not given.isolated:
-        for folder, requirements in ((PEERS, "peers.txt"), (SAMPLE_FACTORY, "sample_factory.txt")):
-            if not (folder / "ready").exists():
-                subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-                subprocess.run([folder / "bin/python", "-m", "pip", "install", "-qr", HERE / requirements], check=True)
-                (folder / "ready").touch()
+        _install(PEERS, sys.executable, "peers.txt")
+        if with_sample_factory:
+            _install(SAMPLE_FACTORY, "python3.12", "sample_factory.txt")
         os.execvp(_ISOLATE[0], [*_ISOLATE, sys.executable, *sys.argv, "--isolated"])
     return given
+
+
+def _install(folder: Path, python: str, requirements: str) -> None:
+    if not (folder / "ready").exists():
+        subprocess.run([python, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-qr", HERE / requirements], check=True)
+        (folder / "ready").touch()
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def in_process(name: str) -> None:
 
 if __name__ == "__main__":
     wired = ["wire-64", "wire-256", "lstm-64", *PACED]
-    given = options(__doc__, [*wired, *IN_PROCESS, "DQN"], with_peers=True)
+    given = options(__doc__, [*wired, *IN_PROCESS, "DQN"], with_peers=True, with_sample_factory=True)
     if names := [name for name in given.only if name in wired]:
         shares = ("Ceiling", "Of it", "With resets")
         heading("Workload", "Gymwire", *shares, "Sample Factory", "Ratio", "CPU µs, Gymwire", "CPU µs, Sample Factory")

@@ -1,12 +1,16 @@
 """Run one workload with Sample Factory's asynchronous PPO, and print its figures as `peer.py` does."""
 
+import functools
 import multiprocessing
+import os
+import shutil
 import sys
 import tempfile
 from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 from sample_factory.algo.learning.learner import Learner
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.algo.utils.multiprocessing_utils import get_mp_ctx
@@ -46,11 +50,17 @@ class Batched(gymnasium.Env):
         return observations, np.float32(rewards), np.array(terminated), np.array(truncated), list(infos)
 
 
+def make(workload: Workload, url: str, count: int, *_: Any, **__: Any) -> Batched:
+    return Batched(
+        [BlockingCartPole(url) if workload.env == WIRE else gymnasium.make(workload.env) for _ in range(count)]
+    )
+
+
 def options_for(workload: Workload, workers: int, folder: str) -> dict[str, Any]:
     """SB3's network and the workload's updates."""
     settings, is_recurrent = workload.settings, workload.algo == "RecurrentPPO"
     return {
-        **dict(env="workload", train_dir=folder, device="cpu", train_for_env_steps=workload.steps),
+        **dict(env="workload", train_dir=folder, device="cpu"),
         **dict(num_workers=workers, num_envs_per_worker=1, worker_num_splits=1, batched_sampling=True),
         **dict(set_workers_cpu_affinity=False, decorrelate_envs_on_one_worker=False, log_to_file=False),
         **dict(rollout=settings["n_steps"], batch_size=settings["batch_size"], num_epochs=settings["n_epochs"]),
@@ -81,17 +91,20 @@ if __name__ == "__main__":
     workload, stopwatch = ALL[name], Stopwatch()
     workers = WIRE_WORKERS if workload.env == WIRE else OTHER_WORKERS
 
-    def make(*_: Any, **__: Any) -> Batched:
-        rows = range(workload.replicas // workers)
-        return Batched([BlockingCartPole(url) if workload.env == WIRE else gymnasium.make(workload.env) for _ in rows])
-
     class Timer(AlgoObserver):
         def on_training_step(self, runner: Any, _: int) -> None:
             stopwatch.after_update(runner.env_steps[0])
+            if runner.env_steps[0] >= workload.steps:
+                stopwatch.report()
+                # Its own way of ending takes as long as a run.
+                for child in psutil.Process().children(recursive=True):
+                    child.kill()
+                shutil.rmtree(scratch)
+                os._exit(0)
 
     # Spawned, each of its processes would import torch.
     get_mp_ctx.mp_ctx = multiprocessing.get_context("fork")
-    register_env("workload", make)
+    register_env("workload", functools.partial(make, workload, url, workload.replicas // workers))
     keep_snapshots()
     with tempfile.TemporaryDirectory() as scratch:
         words = [f"--{key}={value}" for key, value in options_for(workload, workers, scratch).items()]
@@ -100,4 +113,3 @@ if __name__ == "__main__":
         runner.register_observer(Timer())
         runner.init()
         runner.run()
-    stopwatch.report()

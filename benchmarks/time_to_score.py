@@ -52,7 +52,7 @@ def seconds_until_solved(train: Callable[[], object]) -> float:
 
 
 if __name__ == "__main__":
-    given = options(__doc__, ["gymwire", "sample-factory", "sb3"], with_peers=True)
+    given = options(__doc__, ["gymwire", "sample-factory", "sb3"], with_peers=True, with_sample_factory=True)
     heading("Trainer", "Seconds, by turn", "Median")
     with simulator(given.simulator, *LEARNING[NAME].simulator) as url:
         ours = [*overrides_for(LEARNING[NAME], url), "pace=free", "callbacks=[{_target_:time_to_score.Snapshots}]"]
