@@ -1,4 +1,4 @@
-"""The values and log-probabilities of a rollout, which the learner computes in bulk so that workers need not."""
+"""The values and log-probabilities of a rollout, which the learner computes in bulk where workers do not."""
 
 import math
 from typing import Any, NamedTuple
@@ -77,6 +77,9 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     def score(chunk: _Chunk, *_: Any) -> tuple[torch.Tensor, ...]:
         mask = {"action_masks": chunk.masks} if chunk.masks.numel() else {}
         with torch.no_grad():
+            if is_one_pass and seen.behaviour is not None:
+                # The workers have given the log-probabilities, so the policy's own network need not run.
+                return (policy.predict_values(chunk.observations).flatten(),) * 2
             if is_one_pass:
                 return evaluate(model, chunk.observations, chunk.actions, **mask)[:2]
             _, values, _ = policy(chunk.observations, deterministic=True, **mask)
@@ -99,6 +102,16 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     of_steps, last_values = values[:steps], values[steps : steps + rollout.columns]
     truncation_values = values[steps + rollout.columns : count]
     return Assessment(rollout.by_step(of_steps), rollout.by_step(log_probs[:steps]), last_values, truncation_values, [])
+
+
+@torch.no_grad()
+def assess_as_acted(model: OnPolicyAlgorithm, rollout: Rollout) -> Assessment:
+    """For steps that bring their values. Only what is to be bootstrapped is left to compute."""
+    assert rollout.raw.behaviour is not None
+    following = take(rollout.seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations)])
+    values = model.policy.predict_values(obs_as_tensor(following, model.device)).flatten().cpu().numpy()
+    acted = rollout.by_step(rollout.raw.behaviour)
+    return Assessment(acted["value"], acted["log_prob"], values[: rollout.columns], values[rollout.columns :], [])
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from ...workers.policies.steps import is_recurrent
 from ..sources.fragment_source import FragmentSource
 from ..sources.rollout import MixedRollout, Rollout
 from .announcer import Announcer
-from .assessment import Assessment, assess, assess_recurrent
+from .assessment import Assessment, assess, assess_as_acted, assess_recurrent
 from .recurrent import keep_stored_states
 from .updater import Updater
 
@@ -62,6 +62,8 @@ class RolloutFiller:
         rollout = self._source.fetch(n_rollout_steps)
         if is_recurrent(model.policy):
             assessment = assess_recurrent(model, rollout)
+        elif self._source.weight_source.plan.with_values and rollout.raw.behaviour is not None:
+            assessment = assess_as_acted(model, rollout)
         else:
             assessment = assess(model, rollout, self._updater.current_tracer())
 

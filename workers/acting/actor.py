@@ -62,6 +62,8 @@ class ActorPlan:
     mask_width: int = 0
     state_width: int = 0
     with_log_probs: bool = False
+    # Whether the critic's value comes too, from the same pass through a costly shared network.
+    with_values: bool = False
     # Whether the rows that ask are copied into one block, and not served where they are. That is cheaper when few ask
     # at a time, but the last bits of a row's output may then depend on which others do.
     gathers: bool = False
@@ -92,7 +94,7 @@ class Actor:
         self.observations: Batch = allocate(plan.observation_space, rows)
         self.noise = np.zeros((rows, *plan.noise.shape), np.float32)
         self.actions: np.ndarray = allocate(plan.action_space, rows)
-        self.log_probs = np.zeros(rows, np.float32)
+        self.log_probs, self.values = np.zeros((2, rows), np.float32)
         self.masks = np.ones((rows, plan.mask_width), bool)
         # A whole block is computed at once, but only the rows that asked move on to their next state.
         self.states, self.next_states = (np.zeros((rows, plan.state_width), np.float32) for _ in range(2))
@@ -100,7 +102,7 @@ class Actor:
         # Without those that the policy has no use for.
         inputs = *by_key(self.observations).values(), self.masks, self.states, self.noise
         self._inputs = [array for array in inputs if array.size]
-        self._outputs = [self.actions, *[self.log_probs] * plan.with_log_probs]
+        self._outputs = [self.actions, *[self.log_probs] * plan.with_log_probs, *[self.values] * plan.with_values]
         if isinstance(plan.model, Graph):
             self._eager = None
             self._weights = [plan.model.array(name) for name in plan.weight_names]
@@ -114,7 +116,12 @@ class Actor:
         rows = slice(start, start + self.plan.block)
         observed = {f"observation/{key}": part for key, part in by_key(take(self.observations, rows)).items()}
         others = {"mask": self.masks, "state": self.states, "noise": self.noise}
-        others |= {"actions": self.actions, "log_probs": self.log_probs, "next_state": self.next_states}
+        others |= {
+            "actions": self.actions,
+            "log_probs": self.log_probs,
+            "values": self.values,
+            "next_state": self.next_states,
+        }
         return observed | {name: array[rows] for name, array in others.items()}
 
     def show(self, row: int, observation: Any, mask: np.ndarray | None, starts_episode: bool) -> None:

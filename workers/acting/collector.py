@@ -8,7 +8,7 @@ from ..worlds.replica import Replica
 from .actor import Actor
 from .fragments import Fragment, FragmentRequest
 from .scheduler import Scheduler, TimeSpent
-from .segment_writer import SegmentWriter, hand_over
+from .segment_writer import SegmentWriter, hand_over, mark_behaviour
 from .step_table import StepTable
 from .stream import stream
 
@@ -34,6 +34,10 @@ class Collector:
         for writer in self._writers:
             writer.follow(actor, request)
             jobs[writer.row] = stream(writer.replica, actor, writer.row, writer)
-        times = self._scheduler.run(jobs, actor.act)
+        times = self._scheduler.run(jobs, self._act_and_mark if actor.plan.with_values else actor.act)
         seconds = [writer.finished_at - start for writer in self._writers]
-        return Collected(hand_over(self._writers, self._table, actor), times, seconds)
+        return Collected(hand_over(self._writers, self._table, actor, actor.plan.with_values), times, seconds)
+
+    def _act_and_mark(self, rows: list[int]) -> None:
+        self.actor.act(rows)
+        mark_behaviour(self._writers, rows, self._table, self.actor, version=0)

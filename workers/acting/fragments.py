@@ -14,8 +14,8 @@ from .actor import Weights
 
 # "cut" is by a fault. After "paused" the episode goes on, unless the stream's next segment starts another.
 Ending = Literal["terminated", "truncated", "cut", "paused"]
-# The version of the weights that chose an action, and the action's log-probability under them.
-BEHAVIOUR = np.dtype([("version", np.int64), ("log_prob", np.float32)])
+# The version of the weights that chose an action. Then, if the actor gives them, its log-probability and the value.
+BEHAVIOUR = np.dtype([("version", np.int64), ("log_prob", np.float32), ("value", np.float32)])
 
 
 class FragmentRequest(NamedTuple):
@@ -70,7 +70,7 @@ class Fragment:
     # A row for each segment: the policy's recurrent state before it (`pace=even`), and the observation after it.
     first_states: np.ndarray
     last_observations: Batch
-    # With `pace=free`, the `BEHAVIOUR` of each step.
+    # The `BEHAVIOUR` of each step. None with `pace=even`, unless the actor gives values.
     behaviour: np.ndarray | None = None
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from .actor import Actor
 from .fragments import Fragment, FragmentRequest
 from .jobs import JobsInTurn, OverlappedJobs, ReplicaJob
 from .scheduler import Scheduler, TimeSpent
-from .segment_writer import EndlessSegmentWriter, hand_over
+from .segment_writer import EndlessSegmentWriter, hand_over, mark_behaviour
 from .step_table import StepTable
 from .stream import stream
 
@@ -131,13 +131,11 @@ class FreeCollector:
             writer.leave()
 
     def _act(self, rows: list[int]) -> None:
-        actor, writers, behaviour = self.actor, self._writers, self._table.behaviour
-        actor.act(rows)
+        self.actor.act(rows)
         self._begun += len(rows)
-        log_prob = actor.log_probs.item
+        mark_behaviour(self._writers, rows, self._table, self.actor, self._version or 0)
         for row in rows:
-            writers[row].is_in_flight = True
-            behaviour[writers[row].slot] = self._version, log_prob(row)
+            self._writers[row].is_in_flight = True
 
     def _confirm(self, row: int, give_up: Callable[[], bool] | None = None) -> None:
         while row in self._confirming:

@@ -179,6 +179,15 @@ class EndlessSegmentWriter(SegmentWriter):
         return True
 
 
+def mark_behaviour(
+    writers: Sequence[SegmentWriter], rows: list[int], table: StepTable, actor: Actor, version: int
+) -> None:
+    """Note what the actor has just given these rows beside their actions."""
+    behaviour, log_prob, value = table.behaviour, actor.log_probs.item, actor.values.item
+    for row in rows:
+        behaviour[writers[row].slot] = version, log_prob(row), value(row)
+
+
 def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, is_marked: bool = False) -> Fragment:
     """All the steps so far, with their behaviour if each `is_marked`. The writers and the table then lack them."""
     ended, episodes, slots, rewards, infos = [], [], [], [], []

@@ -15,7 +15,7 @@ class StepTable:
         self.observations: Batch = allocate(plan.observation_space, 0)
         self.actions: np.ndarray = allocate(plan.action_space, 0)
         self.masks = np.zeros((0, plan.mask_width), bool)
-        # With `pace=free`: the version of the weights that chose each action, and its log-probability under them.
+        # Tuples, as a fragment's `BEHAVIOUR` has them.
         self.behaviour: list[Any] = []
         self._free: list[int] = []
 

@@ -62,9 +62,9 @@ def has_only_stock_layers(policy: torch.nn.Module) -> bool:
 def plan_for(model: BaseAlgorithm, observations: Batch, style: ActingStyle, predicts: bool) -> ActorPlan:
     """The plan of an actor that runs a copy of the model's policy in torch, through `predict` if it `predicts`."""
     step, noise = _step_of(model, predicts), Noise()
-    unbuilt = dataclasses.replace(
-        _unbuilt(model, predicts), build=PolicyBuilder.like(model), with_log_probs=style.with_log_probs
-    )
+    with_values = style.explores and _shares_convolutions(model.policy)
+    outputs = {"with_log_probs": style.with_log_probs or with_values, "with_values": with_values}
+    unbuilt = dataclasses.replace(_unbuilt(model, predicts), build=PolicyBuilder.like(model), **outputs)
     if not predicts and (found := _distribution(step, observations)):
         noise = noise_for(found.distribution, model.sde_sample_freq) or noise
     return ActorPlan(
@@ -77,8 +77,8 @@ def plan_for(model: BaseAlgorithm, observations: Batch, style: ActingStyle, pred
         squashed=not predicts and model.policy.squash_output,
         mask_width=step.mask_width(),
         state_width=step.state_width(),
-        with_log_probs=style.with_log_probs,
         gathers=style.gathers,
+        **outputs,
     )
 
 
@@ -129,6 +129,14 @@ def own_way_of_acting(model: BaseAlgorithm, observations: Batch) -> str | None:
     if isinstance(space, spaces.Box):
         sent = policy.unscale_action(sent) if policy.squash_output else sent.clip(space.low, space.high)
     return None if _agree(sent, predicted) else f"{name}.predict gives other actions than its network"
+
+
+def _shares_convolutions(policy: Any) -> bool:
+    """Whether it is a stock actor and critic on top of one CNN. The learner is then spared a pass through that."""
+    if not (isinstance(policy, ActorCriticPolicy) and is_stock(type(policy))) or is_recurrent(policy):
+        return False
+    has_convolutions = any(parameter.dim() > 2 for parameter in policy.features_extractor.parameters())
+    return has_convolutions and policy.share_features_extractor and has_only_stock_layers(policy)
 
 
 def _step_of(model: BaseAlgorithm, predicts: bool) -> TorchPolicy:

@@ -42,7 +42,11 @@ def record_step(plan: ActorPlan, duplicate: TorchPolicy, learned: torch.nn.Modul
     data = {path: ours[path] for path in state.arrays if isinstance(ours.get(path), torch.Tensor)}
     named = data | duplicate.moments | block | {"readings": readings}
     graph = record(
-        act, vary, [block["actions"], block["log_probs"], block["next_state"], readings], named, duplicate.policy
+        act,
+        vary,
+        [block["actions"], block["log_probs"], block["values"], block["next_state"], readings],
+        named,
+        duplicate.policy,
     )
     tensors = {path: state.arrays[path] for path in data if path in graph.named}
     weight_names = [*tensors, *(name for name in duplicate.moments if name in graph.named)]

@@ -32,6 +32,15 @@ def is_recurrent(policy: Any) -> bool:
     return extends_contrib(type(policy), "RecurrentActorCriticPolicy")
 
 
+class ActionDistribution(NamedTuple):
+    """SB3's distribution of a stochastic policy's actions, and the recurrent state that follows."""
+
+    distribution: Any
+    log_std: Any
+    state: torch.Tensor
+    values: torch.Tensor | None = None
+
+
 class StepOutput(NamedTuple):
     """What the policy step gives for a batch."""
 
@@ -39,16 +48,8 @@ class StepOutput(NamedTuple):
     state: torch.Tensor
     # As a `Probe` has them.
     readings: torch.Tensor
-    # SB3's, for a stochastic policy.
-    distribution: Any = None
-
-
-class ActionDistribution(NamedTuple):
-    """SB3's distribution of a stochastic policy's actions, and the recurrent state that follows."""
-
-    distribution: Any
-    log_std: Any
-    state: torch.Tensor
+    # For a stochastic policy.
+    found: ActionDistribution | None = None
 
 
 @dataclass
@@ -60,6 +61,7 @@ class TorchPolicy:
     build: Any = None
     policy: Any = None
     with_log_probs: bool = False
+    with_values: bool = False
 
     def __call__(self) -> Self:
         return self.around(self.build())
@@ -80,7 +82,7 @@ class TorchPolicy:
         seen = self.see(observations)
         if found := self.distribution(seen, mask, state.to(self.policy.device)):
             actions, readings = sample(found.distribution, found.log_std, noise.to(self.policy.device))
-            return StepOutput(actions, found.state, readings, found.distribution)
+            return StepOutput(actions, found.state, readings, found)
         with _Choices() as choices:
             actions = likeliest_actions(self.policy, seen)
         return StepOutput(actions, state, choices.readings(actions, self.policy.action_space))
@@ -100,6 +102,10 @@ class TorchPolicy:
             no_starts = torch.zeros(len(state), device=state.device)
             distribution, after = policy.get_distribution(seen, lstm_state(state, policy), no_starts)
             return ActionDistribution(distribution, log_std, torch.stack(after).permute(2, 0, 1, 3).flatten(1))
+        if self.with_values:
+            # `forward` gives the policy's distribution its parameters.
+            _, values, _ = policy(seen, deterministic=True)
+            return ActionDistribution(policy.action_dist, log_std, state, values.flatten())
         if isinstance(policy, ActorCriticPolicy):
             return ActionDistribution(policy.get_distribution(seen), log_std, state)
         if actor and hasattr(actor, "get_action_dist_params"):
@@ -114,8 +120,10 @@ class TorchPolicy:
         block["actions"].copy_(output.actions.reshape(block["actions"].shape))
         if block["state"].numel():
             block["next_state"].copy_(output.state)
-        if self.with_log_probs:
-            block["log_probs"].copy_(self._log_probs(output.distribution, block["actions"]))
+        if self.with_log_probs and output.found:
+            block["log_probs"].copy_(self._log_probs(output.found.distribution, block["actions"]))
+        if output.found and output.found.values is not None:
+            block["values"].copy_(output.found.values)
         return output.readings
 
     @torch.no_grad()
