@@ -106,6 +106,7 @@ def test_labelled_workers_get_the_users_code_and_overrides_unchanged(cluster, tm
     texts = {"shell": f"$(touch {tmp_path}/ran); `id` $HOME | &", "quotes": 'it\'s "so" [a] {b}', "zh": "左 右，上"}
     overrides = [f"env.kwargs.{key}={text}" for key, text in texts.items()]
     overrides += ["env.kwargs.list=[1,'a b',{c:2}]", f"env.connection.headers.Authorization=Bearer {SECRET}"]
+    overrides += ["pace=free"]
     output = submit(cluster, *SHORT, *overrides, f"env.kwargs.witness={tmp_path}", "workers.labels.site=lab").finish()
 
     assert hosts_in(output) == ["node2", "node2"]
