@@ -315,7 +315,7 @@ class Worker:
         """What would end the learner's current call must not end one that outlasts it."""
         if self._is_closing:
             raise GymwireError("The worker was told to stop.")
-        if all(call.has_ended() for call in list(self._background.values())):
+        if not self._background or all(call.has_ended() for call in list(self._background.values())):
             self._check()
 
     def _pause(self, indices: Iterable[int], ends_episodes: bool = False) -> None:

@@ -57,7 +57,7 @@ class Announcer:
         if normalizer := model.get_vec_normalize_env():
             normalizer.old_obs, normalizer.old_reward = rollout.shown_after(step, raw=True), rollout.raw_rewards[step]
         self._internals.last_observations = take(rollout.seen_timeline, step)
-        row = {"new_obs": rollout.shown_after(step), "rewards": rollout.rewards[step]}
-        row |= {"dones": rollout.dones[step], "infos": infos}
-        callback.update_locals({"self": model, "env": model.env, **row, **more_locals})
+        more_locals.update(self=model, env=model.env, new_obs=rollout.shown_after(step), infos=infos)
+        more_locals.update(rewards=rollout.rewards[step], dones=rollout.dones[step])
+        callback.update_locals(more_locals)
         return callback.on_step()

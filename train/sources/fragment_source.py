@@ -97,11 +97,12 @@ class FragmentSource(ABC):
 
 def _scale_rewards(rollout: Rollout, normalizer: VecNormalize) -> None:
     """By the spread of each replica's discounted return."""
-    rewards, goes_on, returns = rollout.raw.rewards, ~rollout.raw.episode_starts(), normalizer.returns
-    scaled = np.empty_like(rewards)
+    rewards, returns = rollout.raw.rewards, normalizer.returns
+    discounts, scaled = ~rollout.raw.episode_starts() * normalizer.gamma, np.empty_like(rewards)
     for replicas, rows in rollout.turns():
+        paid = rewards[rows]
         if normalizer.training:
-            returns[replicas] = returns[replicas] * goes_on[rows] * normalizer.gamma + rewards[rows]
-            normalizer.ret_rms.update(returns[replicas])
-        scaled[rows] = normalizer.normalize_reward(rewards[rows])
+            returns[replicas] = discounted = returns[replicas] * discounts[rows] + paid
+            normalizer.ret_rms.update(discounted)
+        scaled[rows] = normalizer.normalize_reward(paid)
     rollout.rewards[:] = rollout.by_step(scaled)

@@ -75,7 +75,8 @@ class ActorPlan:
             return np.array if space.shape else int
         low, high = space.low, space.high
         if self.squashed:
-            return lambda action: np.minimum(low + 0.5 * (action + 1.0) * (high - low), high)
+            span = high - low
+            return lambda action: np.minimum(low + 0.5 * (action + 1.0) * span, high)
         return lambda action: np.minimum(np.maximum(action, low), high)
 
 
