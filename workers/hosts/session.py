@@ -22,6 +22,8 @@ from . import ray_checks
 
 _stack = contextlib.ExitStack()
 _users = 0
+START_TRIES = 3
+
 _is_private = False
 atexit.register(_stack.close)
 
@@ -155,8 +157,7 @@ def _private() -> Iterator[None]:
         try:
             before = ray_checks.snapshot()
             with _environment(HOME=home):
-                # Ray opens its own folder to all users, so that goes inside our closed one.
-                ray_internals.start_local(f"{home}/ray")
+                _start_in(home)
             gcs_address = ray.get_runtime_context().gcs_address
             ray_checks.require_loopback(before, gcs_address)
             ray_checks.require_token(gcs_address, _token())
@@ -164,12 +165,35 @@ def _private() -> Iterator[None]:
             yield
         finally:
             _is_private = False
-            processes = _started_in(home)
-            ray.shutdown()
-            # Ray's agents would linger for a minute.
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            _shut_down(home)
+
+
+def _start_in(home: str) -> None:
+    """On a busy machine, one of Ray's processes sometimes gives up waiting for another."""
+    for attempt in range(START_TRIES):
+        try:
+            # Ray opens its own folder to all users, so that goes inside our closed one.
+            ray_internals.start_local(f"{home}/ray{attempt or ''}")
+            return
+        except Exception as error:
+            # Ray has no class for it.
+            if "timed out during startup" not in str(error):
+                raise
+            _shut_down(home)
+    raise GymwireError(
+        f"Ray did not start in {START_TRIES} tries. The machine may be too busy; workers.count=0 needs no Ray."
+    )
+
+
+def _shut_down(home: str) -> None:
+    import ray
+
+    processes = _started_in(home)
+    ray.shutdown()
+    # Ray's agents would linger for a minute.
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _started_in(folder: str) -> list[psutil.Process]:

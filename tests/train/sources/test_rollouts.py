@@ -63,7 +63,7 @@ def test_steps_that_are_delivered_in_any_pieces_come_out_once_in_order_and_with_
             for done, events in zip(delivered, streams, strict=True)
         ]
         part = fragment_of([[*events, None] for events in streams], list(zip(delivered, ends, strict=True)))
-        part.behaviour = np.array([(version, seen) for seen in part.observations], BEHAVIOUR)
+        part.behaviour = np.array([(version, seen, 0) for seen in part.observations], BEHAVIOUR)
         part.episodes = [Episode(row, 0, seen) for row, seen in enumerate(part.observations)]
         part = part.pick(np.flatnonzero([segment.length for segment in part.segments]))
         backlog.add([part])

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import trustme
 from namespaces import needs_namespaces, run_isolated
-from support import wait_until
+from support import Command, wait_until
 
 from gymwire.envs.errors import GymwireError
 from gymwire.workers.hosts import ray_checks
@@ -180,3 +180,13 @@ def test_a_ray_with_tls_passes():
     for name, pem in files.items():
         pem.write_to_path(name)
     run_isolated(use_ray, RAY_USE_TLS="1", **{name: os.path.abspath(name) for name in files})
+
+
+def test_a_start_whose_raylet_dies_is_tried_again():
+    def raylets(job):
+        return [process for process in job.processes() if process.name() == "raylet"]
+
+    with Command("run", "env.id=CartPole-v1", "algo.n_steps=8", "steps=64", "eval.episodes=0") as job:
+        wait_until(lambda: raylets(job), interval_s=0.01)[0].kill()
+        assert job.wait() == 0, job.output
+        assert not job.processes()
