@@ -24,7 +24,7 @@ CONTINUOUS = ("env.kwargs.continuous=true", "algo.policy_kwargs.net_arch=[32,32]
         ("algo=td3", *CONTINUOUS),
         ("algo=ddpg", *CONTINUOUS, "algo.train_freq=[1,episode]", "algo.gradient_steps=-1", "env.replicas=1"),
         ("algo=tqc", *CONTINUOUS, "steps=600"),
-        ("algo=crossq", *CONTINUOUS),
+        ("algo=crossq", *CONTINUOUS, "algo.learning_rate=1e-3", "algo.policy_delay=1"),
         ("algo=qrdqn", "steps=1500", "algo.exploration_fraction=0.3", "algo.policy_kwargs.n_quantiles=8"),
         ("algo._target_=sb3_contrib.TRPO", "algo.n_steps=32", "steps=2500"),
         ("algo=toys:OwnPPO", "algo.n_steps=32", "steps=2000"),
