@@ -30,7 +30,7 @@ def on_the_wire(name: str, script: str | None) -> None:
     with simulator(script, *workload.simulator) as url:
         allowed = ceiling(workload, url)
         ours = gymwire(*overrides_for(workload, url), "pace=free")
-        theirs = peer("sample-factory", name, url) if workload.algo.endswith("PPO") else None
+        theirs = peer("sample-factory", name, url) if workload.algo == "PPO" else None
     share = ours.steps_per_second * (1 + ours.episodes_per_step) / allowed
     if workload.algo == "SAC":
         in_process = dataclasses.replace(workload, env="Pendulum-v1")

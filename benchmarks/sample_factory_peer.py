@@ -57,20 +57,16 @@ def make(workload: Workload, url: str, count: int, *_: Any, **__: Any) -> Batche
 
 
 def options_for(workload: Workload, workers: int, folder: str) -> dict[str, Any]:
-    """SB3's network and the workload's updates. But its actor and critic cannot have an LSTM each, and share one."""
-    settings, is_recurrent = workload.settings, workload.algo == "RecurrentPPO"
+    """SB3's network and the workload's updates."""
+    settings = workload.settings
     return {
         **dict(env="workload", train_dir=folder, device="cpu"),
         **dict(num_workers=workers, num_envs_per_worker=1, worker_num_splits=1, batched_sampling=True),
         **dict(set_workers_cpu_affinity=False, decorrelate_envs_on_one_worker=False, log_to_file=False),
         **dict(rollout=settings["n_steps"], batch_size=settings["batch_size"], num_epochs=settings["n_epochs"]),
         "num_batches_per_epoch": workload.replicas * settings["n_steps"] // settings["batch_size"],
-        **dict(
-            use_rnn=is_recurrent, rnn_type="lstm", rnn_size=256, recurrence=settings["n_steps"] if is_recurrent else 1
-        ),
-        **dict(
-            nonlinearity="tanh", actor_critic_share_weights=is_recurrent, normalize_input=False, value_bootstrap=True
-        ),
+        **dict(use_rnn=False, recurrence=1),
+        **dict(nonlinearity="tanh", actor_critic_share_weights=False, normalize_input=False, value_bootstrap=True),
         **dict(gamma=settings.get("gamma", 0.99), gae_lambda=settings.get("gae_lambda", 0.95), ppo_clip_ratio=0.2),
         **dict(learning_rate=settings.get("learning_rate", 3e-4), exploration_loss_coeff=0),
     }

@@ -73,7 +73,7 @@ PACED = {
 }
 # The Zoo's settings for CartPole, with its rollouts spread over more replicas.
 CARTPOLE_ZOO = dict(n_steps=16, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, learning_rate=1e-3)
-LEARNING = {"learning": Workload(WIRE, 64, 20 * 1024, CARTPOLE_ZOO, 1, longer=1, simulator=UNEVEN)}
+LEARNING = {"learning": Workload(WIRE, 64, 80 * 1024, CARTPOLE_ZOO, 1, longer=1, simulator=UNEVEN)}
 ALL = WORKLOADS | UNTUNED | PACED | LEARNING
 
 
