@@ -17,6 +17,8 @@ from gymwire.envs.examples.cartpole import CartPole
 from gymwire.train import load_policy
 from gymwire.workers.batches import by_key, each, take
 
+pytestmark = pytest.mark.slow
+
 REPLICAS = 3
 SHARED_LSTM = {"lstm_hidden_size": 8, "shared_lstm": True, "enable_critic_lstm": False}
 
@@ -115,7 +117,7 @@ def train_on_dice(algo, observed, played, settings, *more, **how):
         ("ppo", "index", "multi", {}),
         ("ppo", "parts", "binary", {}),
         ("ppo", "vector", "box", {"use_sde": True, "sde_sample_freq": 4}),
-        pytest.param("ppo", "dict", "box", {}, marks=pytest.mark.slow),
+        ("ppo", "dict", "box", {}),
         ("a2c", "image", "discrete", {}),
         ("a2c", "vector", "box", {}),
         ("trpo", "vector", "box", {"batch_size": 48}),
@@ -133,7 +135,6 @@ def test_rollout_buffer_matches_stock(algo, observed, played, settings):
     replay_on_policy(ours, envs, ours.seeds, **settings)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 def test_rollout_buffer_from_ray_workers_over_websockets_matches_stock(simulator):
     url = simulator("cartpole", "--latency-ms", 1)
@@ -162,7 +163,7 @@ def test_rollout_buffer_from_ray_workers_over_websockets_matches_stock(simulator
         ("tqc", "parts", "box", {}, 0),
         ("crossq", "vector", "box", {"policy_kwargs": {"net_arch": [8]}}, 0),
         ("dqn", "vector", "discrete", {"replay_buffer_kwargs": {"handle_timeout_termination": False}}, 0),
-        pytest.param("sac", "vector", "box", {"use_sde": True}, 2, marks=pytest.mark.slow),
+        ("sac", "vector", "box", {"use_sde": True}, 2),
     ],
 )
 def test_replay_buffer_matches_stock(algo, observed, played, settings, workers, request):
@@ -240,7 +241,6 @@ def test_images_in_the_envs_layout_teach_what_they_do_in_sb3s():
     assert_same(*(float(rows_of(f"{name}/progress.csv")[-1]["train/value_loss"]) for name in ("without", "with")))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("shared_ray")
 def test_normalisation_merges_all_workers_and_scales_rewards_as_stock_does():
     ours, envs = train_on_dice(
