@@ -58,7 +58,7 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
     is_one_pass = is_stock(type(policy)) or all(
         is_stock(getattr(type(policy), name)) for name in ("forward", "predict_values", "evaluate_actions")
     )
-    following = take(seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations)])
+    following = rollout.to_bootstrap_from()
     count = steps + count_rows(following)
     # Chunks of one size for the whole run, so that one recording serves them all.
     usual_count, row_values = steps + 2 * rollout.columns, sum(part[0].size for part in by_key(following).values())
@@ -108,7 +108,7 @@ def assess(model: OnPolicyAlgorithm, rollout: Rollout, tracer: Tracer | None) ->
 def assess_as_acted(model: OnPolicyAlgorithm, rollout: Rollout) -> Assessment:
     """For steps that bring their values. Only what is to be bootstrapped is left to compute."""
     assert rollout.raw.behaviour is not None
-    following = take(rollout.seen.last_observations, [*rollout.lasts, *(end.number for end in rollout.truncations)])
+    following = rollout.to_bootstrap_from()
     values = model.policy.predict_values(obs_as_tensor(following, model.device)).flatten().cpu().numpy()
     acted = rollout.by_step(rollout.raw.behaviour)
     return Assessment(acted["value"], acted["log_prob"], values[: rollout.columns], values[rollout.columns :], [])

@@ -43,7 +43,7 @@ def work_per_update(model: BaseAlgorithm) -> float:
 
 
 def most_threads() -> int:
-    """The workers are idle during an update, so it may have their cores."""
+    """An update may have the workers' cores. At an even pace they are idle meanwhile."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     # In a submitted job the variable is Ray's, not the user's.
     return min(count_cores(), max(int(limit), 1) if limit.isdecimal() and not inside_ray_job() else MAX_THREADS)

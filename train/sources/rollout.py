@@ -86,6 +86,10 @@ class Rollout:
         """The breaks that a value must be bootstrapped for."""
         return [end for end in self._break_ends() if end.segment.ending != "terminated"]
 
+    def to_bootstrap_from(self) -> Batch:
+        """What the policy sees after each column's last step, and then after each of the `truncations`."""
+        return take(self.seen.last_observations, [*self.lasts, *(end.number for end in self.truncations)])
+
     def infos(self, step: int) -> list[dict[str, Any]]:
         infos = self.raw.infos[step :: self.steps] or [{} for _ in range(self.columns)]
         for info in infos:
