@@ -31,3 +31,9 @@ def shared_ray():
     """One private Ray for all the jobs that a module runs in this process."""
     with ray_session():
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """Files of slow tests start first, so that no process is left to finish one alone."""
+    has_quick_tests = {item.path for item in items if not item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path in has_quick_tests)
