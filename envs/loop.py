@@ -8,28 +8,41 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
-import greenback
 import uvloop
+
+from .portal import await_here, has_portal
 
 
 @functools.cache
 def _start() -> tuple[asyncio.AbstractEventLoop, int | None]:
     loop = uvloop.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="gymwire-loop", daemon=True)
+    thread = threading.Thread(target=_run, args=(loop,), name="gymwire-loop", daemon=True)
     thread.start()
     return loop, thread.ident
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    # On busy cores, each frame would otherwise push its sender aside to wake this thread. Only Linux has the policy.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    loop.run_forever()
 
 
 # A forked child inherits the loop but not its thread.
 os.register_at_fork(after_in_child=_start.cache_clear)
 
 
-def deadline(timeout_s: float | None) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def deadline(timeout_s: float | None) -> Iterator[None]:
     """For synchronous code in a task on the loop. Anywhere else there is nothing that could end its waits."""
-    return greenback.async_context(asyncio.timeout(timeout_s)) if greenback.has_portal() else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if has_portal():
+            timeout = await_here(asyncio.timeout(timeout_s).__aenter__())
+            stack.push(lambda *error: await_here(timeout.__aexit__(*error)))
+        yield
 
 
 def wait[T](coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
@@ -40,7 +53,7 @@ def wait[T](coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -
     """
     loop, thread = _start()
     if threading.get_ident() == thread:
-        return greenback.await_(coroutine)
+        return await_here(coroutine)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
     try:
         return future.result(timeout_s)

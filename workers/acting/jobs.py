@@ -11,10 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass
 
-import greenback
-
 from ...envs.errors import GymwireError
 from ...envs.loop import wait
+from ...envs.portal import await_here, with_portal
 from ..tracebacks import describe_bug
 
 ReplicaJob = Generator[None]
@@ -185,7 +184,7 @@ class OverlappedJobs(Jobs):
         return row in self._tasks
 
     def start(self, row: int, job: ReplicaJob) -> None:
-        self._tasks[row] = self._loop.create_task(greenback.with_portal_run(self._work, row, job))
+        self._tasks[row] = self._loop.create_task(with_portal(self._work, row, job))
 
     def stop(self, rows: Collection[int], give_up: Callable[[], bool] | None = None) -> None:
         self._stopping.update(rows)
@@ -236,7 +235,7 @@ class OverlappedJobs(Jobs):
     def rows(self) -> list[int]:
         return list(self._tasks)
 
-    async def _work(self, row: int, job: ReplicaJob) -> None:
+    def _work(self, row: int, job: ReplicaJob) -> None:
         loop, line = self._loop, self._line
         try:
             for _ in job:
@@ -246,7 +245,7 @@ class OverlappedJobs(Jobs):
                     self._is_serving_due = True
                     loop.call_soon(self._serve)
                 turn = line[row] = loop.create_future()
-                if not await turn:
+                if not await_here(turn):
                     return
         except (Exception, SystemExit) as error:
             self.failure = self.failure or self._supervisor.blame(row, error)

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import greenback
-
 from ...envs.loop import wait
+from ...envs.portal import has_portal, with_portal
 from .jobs import Act, Jobs, JobsInTurn, OverlappedJobs, ReplicaJob, Supervisor
 
 
@@ -50,8 +49,8 @@ class Scheduler:
 
     def among_jobs[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Call it where the jobs run, so that none of them goes on except while it waits."""
-        if self.overlapped and not greenback.has_portal():
-            return wait(greenback.with_portal_run_sync(function, *arguments))  # pyright: ignore[reportArgumentType]
+        if self.overlapped and not has_portal():
+            return wait(with_portal(function, *arguments))
         return function(*arguments)
 
     def new_jobs(self, act: Act) -> Jobs:

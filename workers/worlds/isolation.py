@@ -10,11 +10,11 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
-import greenback
 import numpy as np
 
 from ...envs.errors import ConnectionFault
 from ...envs.loop import deadline
+from ...envs.portal import has_portal
 from ..batches import each
 from ..randomness import seeded_globally
 from .replica import Replica
@@ -67,7 +67,7 @@ class Move(NamedTuple):
         except ConnectionFault:
             return None
         except TimeoutError:
-            if self.timeout_s is None or not greenback.has_portal():
+            if self.timeout_s is None or not has_portal():
                 raise
             replica.close()
             return MoveResult(stalled=True)
