@@ -1,6 +1,7 @@
 """Running a learner's functions as recorded graphs, on SB3's own parameters and optimiser state."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ...workers.batches import each
 from ...workers.graphs.attributes import Attributes, Untraceable
 from ...workers.graphs.large import LARGE_KERNELS, LargeLinears
 from ...workers.graphs.record import record
+from ...workers.policies.probing import has_only_stock_layers
 from .optimizers import Optimizer, PlainOptimizer, flat_class
 
 Function = Callable[..., Sequence[torch.Tensor]]
@@ -72,10 +74,8 @@ class Tracer:
             self._recordings[key] = self._record(function, batch, numbers, flags, size, is_update)
         recording = self._recordings[key]
         for ours, new in zip(recording.batch, batch or (), strict=True):
-            if type(ours) is np.ndarray:
-                ours[...] = new
-            elif ours:
-                each(np.copyto, ours, new)
+            if ours is not None:
+                each(_copy_into, ours, new)
         recording.numbers[:] = numbers
         for optimizer in self.optimizers:
             optimizer.follow_schedule()
@@ -96,7 +96,9 @@ class Tracer:
     def _record(
         self, function: Function, batch: Any, numbers: Sequence[float], flags: Any, size: int, is_update: bool
     ) -> _Recording:
-        arrays = [None if part is None else each(_own_copy, part) for part in batch or ()]
+        # A layer of the user's may count on the usual layout, as `view` does.
+        own_copy = functools.partial(_own_copy, is_layout_free=has_only_stock_layers(self._policy))
+        arrays = [None if part is None else each(own_copy, part) for part in batch or ()]
         tensors = batch and type(batch)(*(None if part is None else each(torch.from_numpy, part) for part in arrays))
         inputs, results = torch.tensor(numbers, dtype=torch.float32), torch.zeros(size)
 
@@ -125,9 +127,24 @@ class Tracer:
         return _Recording(replay, arrays, inputs.numpy(), results.numpy())
 
 
-def _own_copy(part: Any) -> np.ndarray:
+def _own_copy(part: Any, is_layout_free: bool) -> np.ndarray:
     array = np.asarray(part)
+    if is_layout_free and _is_images(array):
+        # With each pixel's channels side by side, the first convolution's gradient takes a third of the time.
+        return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
     return np.array(array, np.float32 if array.dtype == np.float64 else None)
+
+
+def _copy_into(ours: np.ndarray, new: Any) -> None:
+    if _is_images(ours):
+        # NumPy is several times slower from one layout to the other.
+        torch.from_numpy(ours).copy_(torch.as_tensor(new))
+    else:
+        ours[...] = new
+
+
+def _is_images(array: np.ndarray) -> bool:
+    return array.ndim == 4 and array.dtype == np.uint8
 
 
 @contextlib.contextmanager

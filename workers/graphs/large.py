@@ -19,8 +19,11 @@ from .kernels import KERNELS, Array, Kernel, Run
 LARGE = 2**23
 # In values. From here on torch shares the work, and each thread finds its half of a product in its own cache.
 LARGE_ACTIVATION = 2**16
-# Without it, torch's BLAS is ahead of oneDNN, and NumPy's tanh is slow enough to be worth sharing out.
+# In values. From here on a call of torch's costs less than the passes of NumPy's that it replaces.
+LARGE_TANH = 2**13
+# Without it, torch's BLAS is ahead of oneDNN, and every library's tanh takes three times as long as a sigmoid.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+_MINUS_ONE = torch.tensor(-1.0)
 
 
 def _pays(*sizes: int) -> bool:
@@ -67,8 +70,14 @@ def _is_large(out: Array) -> bool:
     return out.size >= LARGE_ACTIVATION
 
 
-def _shares_tanh(out: Array) -> bool:
-    return not HAS_AVX512 and _is_large(out) and torch.get_num_threads() > 1
+def _is_large_tanh(out: Array) -> bool:
+    return not HAS_AVX512 and out.size >= LARGE_TANH and out.dtype == np.float32
+
+
+def _tanh_by_sigmoid(source: torch.Tensor, out: torch.Tensor) -> None:
+    """Off by at most 2e-7, which is what rounding costs in the next layer's sum too."""
+    torch.add(source, source, out=out).sigmoid_()
+    torch.add(_MINUS_ONE, out, alpha=2, out=out)
 
 
 def _activation(name: str, pays: Callable[[Array], bool], function: Any, result_keyword: str) -> Kernel:
@@ -87,8 +96,8 @@ _ACTIVATIONS = [
     ("relu.default", _is_large, functools.partial(torch.clamp_min, min=0), "out"),
     ("relu_.default", _is_large, functools.partial(torch.clamp_min, min=0), "out"),
     ("threshold_backward.default", _is_large, torch.ops.aten.threshold_backward.grad_input, "grad_input"),
-    ("tanh.default", _shares_tanh, torch.tanh, "out"),
-    ("tanh_backward.default", _shares_tanh, torch.ops.aten.tanh_backward.grad_input, "grad_input"),
+    ("tanh.default", _is_large_tanh, _tanh_by_sigmoid, "out"),
+    ("tanh_backward.default", _is_large_tanh, torch.ops.aten.tanh_backward.grad_input, "grad_input"),
 ]
 LARGE_KERNELS = KERNELS | {"mm.default": _mm, "addmm.default": _addmm}
 LARGE_KERNELS |= {name: _activation(name, *how) for name, *how in _ACTIVATIONS}

@@ -1,12 +1,14 @@
 """Each traced update gives the weights, optimiser state and logs of stock SB3's own."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
 import torch
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from toys import Branching, Drawing, Quirky, Unusual
 from twins import twins, update_and_compare
 
@@ -132,6 +134,22 @@ def test_a_convolutional_update_matches_stock(stock_class, played):
     stock, ours = convolutional_twins(stock_class, played)
     update_and_compare(stock, ours, 0.5)
     assert "convolutions" in ours.updater.tracer.obstacle
+
+
+class Viewing(BaseFeaturesExtractor):
+    """Fails on images whose channels lie side by side in memory."""
+
+    def __init__(self, space):
+        super().__init__(space, 2 * math.prod(space.shape[1:]))
+        self.layer = torch.nn.Conv2d(space.shape[0], 2, 1)
+
+    def forward(self, images):
+        return self.layer(images if torch.is_grad_enabled() else images.contiguous()).view(len(images), -1)
+
+
+def test_a_users_own_convolutions_get_images_in_sb3s_layout():
+    stock, ours = twins(PPO, "image", "discrete", {"policy_kwargs": {"features_extractor_class": Viewing}})
+    update_and_compare(stock, ours, 0.5)
 
 
 def test_a_change_of_the_weights_layout_changes_no_update():

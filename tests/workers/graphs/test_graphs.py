@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gymwire.workers.graphs.attributes import Untraceable
-from gymwire.workers.graphs.large import LARGE_KERNELS, LargeLinears
+from gymwire.workers.graphs.large import LARGE_KERNELS, LARGE_TANH, LargeLinears
 from gymwire.workers.graphs.record import record
 
 FUNCTIONS = {
@@ -122,3 +122,19 @@ def test_a_function_that_looks_at_its_data_is_not_replayed(function):
     inputs, out = torch.ones(3), torch.zeros(3)
     with pytest.raises(Untraceable):
         record(lambda: out.copy_(function(inputs)), lambda: inputs.add_(1), [out])
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 100])
+def test_a_large_tanh_without_avx512_is_off_by_no_more_than_rounding(scale, monkeypatch):
+    monkeypatch.setattr("gymwire.workers.graphs.large.HAS_AVX512", False)
+    x, (out, slope) = torch.linspace(-scale, scale, LARGE_TANH, requires_grad=True), torch.zeros(2, LARGE_TANH)
+
+    def compute():
+        result = x.tanh()
+        out.copy_(result.detach())
+        slope.copy_(*torch.autograd.grad(result.sum(), x))
+
+    record(compute, lambda: None, [out, slope], kernels=LARGE_KERNELS).bind(kernels=LARGE_KERNELS)()
+    exact = x.detach().double().tanh()
+    assert (out - exact).abs().max() <= 2e-7 and out.abs().max() <= 1
+    assert (slope - (1 - exact**2)).abs().max() <= 5e-7
