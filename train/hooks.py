@@ -43,34 +43,21 @@ class HealthChecks(Hook):
 
 
 class Checkpoints(Hook):
-    """A checkpoint at the start, one every `every_s`, and one at the end.
+    """A checkpoint at the start, one every `every_s`, and one at the end."""
 
-    `in_background`, training does not wait for the silence that those in between need.
-    """
-
-    def __init__(self, recorder: RunRecorder, every_s: float, in_background: bool) -> None:
+    def __init__(self, recorder: RunRecorder, every_s: float) -> None:
         self._recorder, self._every_s, self._due_at = recorder, every_s, 0.0
-        parts = self._is_due, self._write_meanwhile, recorder.stopwatch, "checkpoints"
-        self._background = BackgroundHook(*parts) if in_background else None
 
     def before_training(self) -> None:
         self._write()
 
     def before_collecting(self) -> None:
-        if self._background:
-            self._background.before_collecting()
-        elif self._is_due():
+        if self._is_due():
             self._write()
 
     def after_training(self) -> None:
-        if self._background:
-            self._background.after_training()
         self._recorder.end_logs()
         self._write()
-
-    def close(self) -> None:
-        if self._background:
-            self._background.close()
 
     def _is_due(self) -> bool:
         return time.monotonic() >= self._due_at
@@ -83,6 +70,28 @@ class Checkpoints(Hook):
         self._recorder.checkpoint()
         self._plan_next(time.monotonic() - started - silence_s, silence_s)
 
+    def _plan_next(self, writing_s: float, silence_s: float) -> None:
+        pause_s = max(self._every_s, writing_s / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
+        self._due_at = time.monotonic() + pause_s
+
+
+class BackgroundCheckpoints(Checkpoints):
+    """The same, but training does not wait for the silence that those in between need."""
+
+    def __init__(self, recorder: RunRecorder, every_s: float) -> None:
+        super().__init__(recorder, every_s)
+        self._background = BackgroundHook(self._is_due, self._write_meanwhile, recorder.stopwatch, "checkpoints")
+
+    def before_collecting(self) -> None:
+        self._background.before_collecting()
+
+    def after_training(self) -> None:
+        self._background.after_training()
+        super().after_training()
+
+    def close(self) -> None:
+        self._background.close()
+
     def _write_meanwhile(self) -> Meanwhile[None]:
         def spent_s() -> float:
             return self._recorder.stopwatch.so_far()["checkpoints"]
@@ -91,7 +100,3 @@ class Checkpoints(Hook):
         yield from self._recorder.checkpoint_meanwhile()
         # Only the replicas that are slow to answer are silent for long, so the shortest silence stands for all.
         self._plan_next(spent_s() - before_s, QUIET_S)
-
-    def _plan_next(self, writing_s: float, silence_s: float) -> None:
-        pause_s = max(self._every_s, writing_s / MAX_CHECKPOINT_SHARE, silence_s / MAX_SILENCE_SHARE)
-        self._due_at = time.monotonic() + pause_s

@@ -22,7 +22,7 @@ from .config.algorithm import Algorithm
 from .config.settings import Settings
 from .config.spaces_only import SpacesOnlyEnv
 from .evaluations import Evaluations
-from .hooks import Checkpoints, HealthChecks
+from .hooks import BackgroundCheckpoints, Checkpoints, HealthChecks
 from .learners.announcer import Announcer
 from .learners.build import build_model
 from .learners.fragment_learner import FragmentLearner
@@ -78,11 +78,11 @@ class Job:
             hooks = [
                 HealthChecks(model, self.faults, self.signals),
                 evaluations.in_background() if is_free else evaluations,
-                Checkpoints(recorder, settings.checkpoint.every_s, in_background=is_free),
+                (BackgroundCheckpoints if is_free else Checkpoints)(recorder, settings.checkpoint.every_s),
                 *more_hooks(learner),
             ]
             try:
-                with threads_for(model), _gc_frozen():
+                with threads_for(model, beside_workers=is_free), _gc_frozen():
                     train(learner, settings.steps, Hooks(hooks), recorder.stopwatch)
                     pool.call(Worker.end_streams, setup=True)
                     score = evaluations.evaluate(is_last=True)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from ..envs.errors import ConnectionFault, GymwireError
 from .acting.actor import Actor, ActorPlan, Weights
-from .acting.background import BackgroundCall
+from .acting.background import BackgroundCalls
 from .acting.collector import Collected, Collector
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
@@ -69,7 +69,7 @@ class Worker:
         self._scheduler = Scheduler(False, self._supervisor)
         self._collector: Collector | None = None
         self._free: FreeCollector | None = None
-        self._background: dict[WorkerMethod, BackgroundCall] = {}
+        self._background = BackgroundCalls()
         self._is_closing = False
         self._has_reward = False
         self._actors: dict[Role, Actor] = {}
@@ -166,9 +166,8 @@ class Worker:
             # Envs that never wait leave no time to share, and training must not see an evaluation's settings.
             if not self._scheduler.overlapped or self._process_settings.have_changed():
                 return [method(self, *arguments)]
-            self._background[method] = BackgroundCall(functools.partial(method, self, *arguments))
-            self._background[method].start()
-        return [self._background.pop(method).result()] if self._background[method].has_ended() else []
+            self._background.start(method, functools.partial(method, self, *arguments))
+        return self._background.take(method)
 
     def prepare_lending(self) -> None:
         self._evaluator.note_fingerprints()
@@ -297,8 +296,7 @@ class Worker:
     def close(self) -> None:
         try:
             self._is_closing = True
-            for call in list(self._background.values()):
-                call.has_ended(CANCEL_S)
+            self._background.have_ended(CANCEL_S)
             if self._free:
                 self._scheduler.among_jobs(self._free.end, False)
             for replica in self.replicas:
@@ -315,14 +313,13 @@ class Worker:
         """What would end the learner's current call must not end one that outlasts it."""
         if self._is_closing:
             raise GymwireError("The worker was told to stop.")
-        if not self._background or all(call.has_ended() for call in list(self._background.values())):
+        if self._background.have_ended():
             self._check()
 
     def _pause(self, indices: Iterable[int], ends_episodes: bool = False) -> None:
         """Until the next trade, nothing else uses these replicas."""
-        for call in self._background.values():
-            while not call.has_ended(CHECK_EVERY_S):
-                self._check()
+        while not self._background.have_ended(CHECK_EVERY_S):
+            self._check()
         if self._free:
             self._scheduler.among_jobs(
                 self._free.pause, [index - self.indices.start for index in indices], ends_episodes

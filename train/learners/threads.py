@@ -13,15 +13,17 @@ from ...workers.hosts.session import inside_ray_job
 
 # In parameters times minibatch size: the work per update from which more threads pay.
 THREADS_PAY = 2e7 if HAS_AVX512 else 1.5e7
+# The same while the workers go on, and need the cores too.
+THREADS_PAY_BESIDE_WORKERS = 5e7
 MAX_THREADS = 8
 
 
 @contextlib.contextmanager
-def threads_for(model: BaseAlgorithm) -> Iterator[None]:
+def threads_for(model: BaseAlgorithm, beside_workers: bool) -> Iterator[None]:
     """Within it, torch has as many threads as suit the model's updates."""
-    threads = most_threads() if work_per_update(model) >= THREADS_PAY else 1
+    pays = work_per_update(model) >= (THREADS_PAY_BESIDE_WORKERS if beside_workers else THREADS_PAY)
     # NumPy gets the small products only, and its idle threads would spin.
-    with torch_threads(threads), threadpool_limits(1, "blas"):
+    with torch_threads(most_threads() if pays else 1), threadpool_limits(1, "blas"):
         yield
 
 

@@ -1,29 +1,34 @@
-"""A call that goes on while the worker takes others."""
+"""Calls that go on while the worker takes others."""
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 
-class BackgroundCall:
-    """A function that mostly waits for the event loop, on a thread of its own."""
+class BackgroundCalls:
+    """Functions that mostly wait for the event loop, each on a thread of its own, until their results are taken."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self._function, self._future = function, concurrent.futures.Future[Any]()
+    def __init__(self) -> None:
+        self._results: dict[Hashable, concurrent.futures.Future[Any]] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="gymwire-background", daemon=True).start()
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._results
 
-    def has_ended(self, timeout_s: float = 0) -> bool:
-        return bool(concurrent.futures.wait([self._future], timeout_s).done)
+    def start(self, name: Hashable, function: Callable[[], Any]) -> None:
+        result = self._results[name] = concurrent.futures.Future()
 
-    def result(self) -> Any:
-        """Once it has ended. Raises what the function has raised."""
-        return self._future.result(0)
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
 
-    def _run(self) -> None:
-        try:
-            self._future.set_result(self._function())
-        except BaseException as error:
-            self._future.set_exception(error)
+        threading.Thread(target=run, name="gymwire-background", daemon=True).start()
+
+    def take(self, name: Hashable) -> list[Any]:
+        """The function's result, or nothing while it runs. Raises what the function has raised."""
+        return [self._results.pop(name).result()] if self._results[name].done() else []
+
+    def have_ended(self, timeout_s: float = 0) -> bool:
+        return not (self._results and concurrent.futures.wait(list(self._results.values()), timeout_s).not_done)
