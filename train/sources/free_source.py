@@ -23,8 +23,10 @@ from .shares import Allowances, ReplicaWeights
 LEAST_LEAD = 4
 # The bounds of one round's wait for more steps.
 SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.0005, 0.25
-# Replies come one by one, so actors answer few rows at a time. From this many weights on, spare rows cost.
-FEW_ROWS, FEWER_ROWS, LARGE_NETWORK = 8, 2, 100_000
+# Replies come one by one, so actors answer few rows at a time.
+FEW_ROWS = 8
+# From this many weights on, they answer one. BLAS would copy the weights for two, and take four times as long.
+LARGE_NETWORK = 100_000
 
 
 class FreeSource(FragmentSource):
@@ -48,7 +50,7 @@ class FreeSource(FragmentSource):
         rows, gathers = len(self._pool.shards[0]), self._pool.ask_one(Worker.overlaps)
         if gathers:
             size = sum(parameter.numel() for parameter in self._model.policy.parameters())
-            rows = min(rows, FEW_ROWS if size < LARGE_NETWORK else FEWER_ROWS)
+            rows = min(rows, FEW_ROWS if size < LARGE_NETWORK else 1)
         return ActingStyle(rows, True, isinstance(self._model, OnPolicyAlgorithm), gathers)
 
     def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> MixedRollout:

@@ -171,16 +171,15 @@ class Actor:
     def _act_gathered(self, rows: list[int]) -> None:
         size, first = self.plan.block, self._gathered
         for start in range(0, len(rows), size):
-            places = list(enumerate(rows[start : start + size], first))
+            asking = np.array(rows[start : start + size], np.intp)
+            places = slice(first, first + len(asking))
             for array in self._inputs:
-                for place, row in places:
-                    array[place] = array[row]
+                array[places] = array.take(asking, 0)
             self._compute((first,))
             for array in self._outputs:
-                for place, row in places:
-                    array[row] = array[place]
-            for place, row in places if self.plan.state_width else ():
-                self.states[row] = self.next_states[place]
+                array[asking] = array[places]
+            if self.plan.state_width:
+                self.states[asking] = self.next_states[places]
 
     def _compute(self, rows: Collection[int]) -> None:
         """The whole blocks that these rows lie in."""

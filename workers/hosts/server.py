@@ -74,7 +74,7 @@ class WorkerServer:
                 gc.freeze()
         status = self.status()
         try:
-            is_plain = method in COLLECTING and bool(result) and not result.fragment.infos
+            is_plain = method in COLLECTING and bool(result) and not any(result.fragment.infos)
             reply = wrap(Reply(result, error, status), is_plain, apart)
             if error:
                 unwrap(reply)

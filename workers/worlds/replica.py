@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -118,7 +117,7 @@ class Replica:
 
     def random_action(self, seed: int) -> Any:
         """A legal one, where the env says which those are."""
-        space = copy.deepcopy(self.env.action_space)
+        space = self.ready().spare_action_space
         space.seed(seed)
         action = space.sample()
         if isinstance(space, spaces.Box):

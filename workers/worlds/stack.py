@@ -1,6 +1,7 @@
 """One env with all that the config puts around it."""
 
 import contextlib
+import copy
 import functools
 import gc
 import socket
@@ -64,6 +65,11 @@ class EnvStack:
     @functools.cached_property
     def mask_layout(self) -> MaskLayout:
         return MaskLayout(self.wrapped.action_space)
+
+    @functools.cached_property
+    def spare_action_space(self) -> gymnasium.Space:
+        """A copy, to draw from without moving the env's own generator."""
+        return copy.deepcopy(self.env.action_space)
 
     def given_mask(self, info: dict[str, Any] | None) -> Any:
         """The mask of legal actions as the env gives it, by a method or in its latest info. None if it gives none."""
