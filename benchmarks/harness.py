@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workloads import LATENCY_MS, WIRE, WIRE_PENDULUM, WORKLOADS, Workload, cpu_s, memory_mib
+from workloads import IMAGE_ENVS, LATENCY_MS, WIRE, WIRE_PENDULUM, WORKLOADS, Workload, cpu_s, memory_mib
 
 HERE = Path(__file__).resolve().parent
 RUN = [sys.executable, str(HERE.parent / "train" / "run.py")]
@@ -25,7 +25,7 @@ ENV_CLASSES = {
     WIRE: "gymwire.envs.examples.cartpole:CartPole",
     WIRE_PENDULUM: "gymwire.envs.examples.pendulum:Pendulum",
 }
-PEER_TIMEOUT_S = 1800
+PEER_TIMEOUT_S = 600
 # RLlib starts a stock Ray, which calls cloud metadata hosts. In here nothing gets out.
 _ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -125,7 +125,9 @@ def _episodes_per_step(folder: Path, first: int, last: int) -> float:
 def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1) -> Result:
     python = sys.executable if name == "ray-vec-env" else PEERS / "bin/python"
     program = [python, HERE / "peer.py"]
-    if name == "sample-factory":
+    if name == "torchrl":
+        program = [python, HERE / "torchrl_peer.py"]
+    elif name == "sample-factory":
         program = [SAMPLE_FACTORY / "bin/python", HERE / "sample_factory_peer.py"]
     started = time.perf_counter()
     done = subprocess.run(
@@ -143,7 +145,7 @@ def peer(name: str, workload: str, url: str = "-", *more: Any, threads: int = 1)
 
 def peer_at_its_best(name: str, workload: str, url: str = "-") -> Result:
     """One torch thread is the faster for PPO on small networks. Anywhere else, all of them get a try too."""
-    is_small = workload in WORKLOADS and WORKLOADS[workload].algo == "PPO" and workload != "images"
+    is_small = workload in WORKLOADS and WORKLOADS[workload].algo == "PPO" and WORKLOADS[workload].env not in IMAGE_ENVS
     results = [peer(name, workload, url, threads=count) for count in ({1} if is_small else {1, os.cpu_count()})]
     return max(results, key=lambda result: result.steps_per_second)
 

@@ -10,13 +10,23 @@ from typing import Any
 
 import gymnasium
 import torch
-from workloads import ALL, SNAPSHOTS, WIRE, BlockingCartPole, Pixels, Stopwatch, Workload, keep_snapshot, policy_layers
+from workloads import (
+    ALL,
+    IMAGE_ENVS,
+    SNAPSHOTS,
+    WIRE,
+    BlockingCartPole,
+    Stopwatch,
+    Workload,
+    keep_snapshot,
+    policy_layers,
+)
 
 
 def env_maker(workload: Workload, url: str) -> Any:
     if workload.env == WIRE:
         return functools.partial(BlockingCartPole, url)
-    return Pixels if "Pixels" in workload.env else functools.partial(gymnasium.make, workload.env)
+    return IMAGE_ENVS.get(workload.env) or functools.partial(gymnasium.make, workload.env)
 
 
 def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
@@ -49,7 +59,7 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
         def _on_step(self) -> bool:
             return True
 
-    policy = "CnnPolicy" if "Pixels" in workload.env else "MlpPolicy"
+    policy = "CnnPolicy" if workload.env in IMAGE_ENVS else "MlpPolicy"
     policy = policy.replace("Policy", "LstmPolicy") if workload.algo == "RecurrentPPO" else policy
     seed = int(os.environ.get("PEER_SEED", 0))
     model = getattr(library, workload.algo)(policy, env, seed=seed, device="cpu", **workload.settings)

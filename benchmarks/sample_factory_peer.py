@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing
-import os
 import shutil
 import sys
 import tempfile
@@ -10,14 +9,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import psutil
 from sample_factory.algo.learning.learner import Learner
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.algo.utils.multiprocessing_utils import get_mp_ctx
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
-from workloads import ALL, WIRE, BlockingCartPole, Stopwatch, Workload, keep_snapshot
+from workloads import ALL, WIRE, BlockingCartPole, Stopwatch, Workload, end_at_once, keep_snapshot
 
 # On the wire, more processes hide more of the waiting. In process, they only take turns on the cores.
 WIRE_WORKERS, OTHER_WORKERS = 64, 2
@@ -94,11 +92,8 @@ if __name__ == "__main__":
             stopwatch.after_update(runner.env_steps[0])
             if runner.env_steps[0] >= workload.steps:
                 stopwatch.report()
-                # Its own way of ending takes as long as a run.
-                for child in psutil.Process().children(recursive=True):
-                    child.kill()
                 shutil.rmtree(scratch)
-                os._exit(0)
+                end_at_once()
 
     # Spawned, each of its processes would import torch.
     get_mp_ctx.mp_ctx = multiprocessing.get_context("fork")

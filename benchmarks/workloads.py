@@ -49,6 +49,9 @@ WORKLOADS = {
     "images": Workload(
         "workloads:Pixels", 8, 8 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=1
     ),
+    "atari": Workload(
+        "workloads:breakout", 8, 5 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=1
+    ),
     "vec-env": Workload(WIRE, 64, 3 * 8192, WIDE, 1, ("sb3",), longer=1),
 }
 
@@ -56,7 +59,7 @@ WORKLOADS = {
 UNTUNED = {
     "A2C": Workload("Acrobot-v1", 8, 24_000, {}, 1, algo="A2C", longer=2),
     "A2C, 80 replicas": Workload("Acrobot-v1", 80, 100_000, {}, 1, algo="A2C", longer=2),
-    "DQN": Workload("Acrobot-v1", 1, 8000, {}, 1, algo="DQN", longer=2),
+    "DQN": Workload("MountainCar-v0", 1, 8000, {}, 1, algo="DQN", longer=2),
     "DQN on images": Workload("workloads:Pixels", 1, 2000, dict(buffer_size=2000), 1, algo="DQN", longer=1),
     "TD3": Workload("Pendulum-v1", 1, 1200, {}, 1, algo="TD3", longer=1),
     "PPO, one replica": Workload("Pendulum-v1", 1, 5 * 2048, {}, 1),
@@ -97,6 +100,15 @@ class Pixels(gymnasium.Env):
         image = np.zeros((64, 64, 3), np.uint8)
         image[28:36, self.x : self.x + 8] = 255
         return image
+
+
+def breakout() -> gymnasium.Env:
+    """Four stacked frames of 84x84."""
+    game = gymnasium.make("ale_py:ALE/Breakout-v5", frameskip=1)
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(game), 4)
+
+
+IMAGE_ENVS = {"workloads:Pixels": Pixels, "workloads:breakout": breakout}
 
 
 class Recall(gymnasium.Env):
@@ -183,6 +195,13 @@ class Stopwatch:
         )
         figures = {"steps_per_second": steps / seconds, "memory_mib": self.memory}
         print(json.dumps(figures | {"cpu_s_per_step": cpu_seconds / max(cpu_steps, 1)}), flush=True)
+
+
+def end_at_once() -> None:
+    """An asynchronous peer's own way of ending takes as long as a run."""
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    os._exit(0)
 
 
 def policy_layers(model: Any) -> list[Any]:
