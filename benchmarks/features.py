@@ -24,6 +24,8 @@ TRAINING = {
     "child process, nested messages and mixed actions": ("env=crane",),
     "TCP, text": ("env=helpdesk",),
     "TCP, audio": ("env=notes",),
+    "legal moves": ("env=tictactoe", "algo=maskable_ppo"),
+    "WebSocket, evaluated every 10,000 steps": ("env=cartpole_ws", "eval.episodes=8", "eval.every=10000"),
     "continuous actions": ("env.id=Pendulum-v1",),
     "`normalize=true`": ("env.id=Pendulum-v1", "normalize=true"),
     "a callback": (
@@ -36,10 +38,18 @@ TRAINING = {
 
 
 def training() -> None:
-    heading("PPO, steps/s", "8 replicas", "80 replicas")
+    heading("PPO, steps/s", "8 replicas, even", "8, free", "80, even", "80, free")
+    sizes = [("env.replicas=8", "steps=10240"), ("env.replicas=80", "steps=40960")]
     for label, overrides in TRAINING.items():
-        sizes = [("env.replicas=8", "steps=10240"), ("env.replicas=80", "steps=30720")]
-        row(label, *(gymwire(*overrides, *PPO, *size).steps_per_second for size in sizes))
+        runs = (gymwire(*PPO, *overrides, *size, f"pace={pace}") for size in sizes for pace in ("even", "free"))
+        row(label, *(run.steps_per_second for run in runs))
+
+
+def replicas() -> None:
+    heading("Until the first update", "200 replicas", "2,048 replicas")
+    for label, env in (("a Gymnasium id", "CartPole-v1"), ("`file.py:Class`", f"{HERE}/workloads.py:Recall")):
+        job = f"env.id={env}", "algo.n_steps=2", "algo.batch_size=400", "algo.n_epochs=1", "steps=8192"
+        row(label, *(f"{gymwire(*job, f'env.replicas={count}').first_step_s:.1f} s" for count in (200, 2048)))
 
 
 def algorithms() -> None:
@@ -125,6 +135,6 @@ def submission() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (training, algorithms, afterwards, submission)}
+    parts = {part.__name__: part for part in (training, replicas, algorithms, afterwards, submission)}
     for name in options(__doc__, list(parts), with_peers=True).only:
         parts[name]()

@@ -37,6 +37,7 @@ def options(
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--simulator", help="a script to run in place of the bundled simulator, with its options")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--turns", type=int, default=3, help="how often to repeat what is reported as a median")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if with_peers and not given.isolated:

@@ -18,6 +18,7 @@ from workloads import (
     BlockingCartPole,
     Stopwatch,
     Workload,
+    is_solved,
     keep_snapshot,
     policy_layers,
 )
@@ -57,7 +58,7 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
                 keep_snapshot(policy_layers(self.model))
 
         def _on_step(self) -> bool:
-            return True
+            return not is_solved()
 
     policy = "CnnPolicy" if workload.env in IMAGE_ENVS else "MlpPolicy"
     policy = policy.replace("Policy", "LstmPolicy") if workload.algo == "RecurrentPPO" else policy

@@ -15,7 +15,7 @@ from sample_factory.algo.utils.multiprocessing_utils import get_mp_ctx
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
-from workloads import ALL, WIRE, BlockingCartPole, Stopwatch, Workload, end_at_once, keep_snapshot
+from workloads import ALL, WIRE, BlockingCartPole, Stopwatch, Workload, end_at_once, is_solved, keep_snapshot
 
 # On the wire, more processes hide more of the waiting. In process, they only take turns on the cores.
 WIRE_WORKERS, OTHER_WORKERS = 64, 2
@@ -90,7 +90,7 @@ if __name__ == "__main__":
     class Timer(AlgoObserver):
         def on_training_step(self, runner: Any, _: int) -> None:
             stopwatch.after_update(runner.env_steps[0])
-            if runner.env_steps[0] >= workload.steps:
+            if runner.env_steps[0] >= workload.steps or is_solved():
                 stopwatch.report()
                 shutil.rmtree(scratch)
                 end_at_once()

@@ -1,6 +1,5 @@
 """Steps per second beside SB3, SBX and RLlib. A full run also redraws docs/speed.png."""
 
-import itertools
 import statistics
 from collections import defaultdict
 
@@ -9,14 +8,13 @@ from matplotlib.figure import Figure
 from workloads import WIRE, WORKLOADS
 
 NAMES = {"gymwire": "Gymwire", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
-TURNS = 3
 
 
-def measure(name: str, script: str | None) -> dict[str, list[Result]]:
+def measure(name: str, script: str | None, turns: int) -> dict[str, list[Result]]:
     """In turns, since a machine's speed drifts. One does for RLlib, far behind, and for peers that wait on the wire."""
     workload, runs = WORKLOADS[name], defaultdict(list)
     with simulator(script) as url:
-        for turn in range(TURNS):
+        for turn in range(turns):
             ours = peer("ray-vec-env", name, url) if name == "vec-env" else gymwire(*overrides_for(workload, url))
             runs["gymwire"].append(ours)
             for key in workload.peers:
@@ -42,19 +40,16 @@ def plot(results: dict[str, dict[str, float]]) -> None:
 
 if __name__ == "__main__":
     given, results = options(__doc__, list(WORKLOADS), with_peers=True), {}
-    heading("Workload", *NAMES.values(), "Against the fastest", "By turn", "Target", "MiB, Gymwire", "MiB, SB3")
+    heading("Workload", *NAMES.values(), "Against the fastest", "MiB, Gymwire", "MiB, SB3")
     for name in given.only:
-        runs = measure(name, given.simulator)
+        runs = measure(name, given.simulator, given.turns)
         speeds = {key: [result.steps_per_second for result in turns] for key, turns in runs.items()}
         medians = results[name] = {key: statistics.median(turns) for key, turns in speeds.items()}
         fastest = max(WORKLOADS[name].peers, key=medians.get)
-        ratios = [f"{ours / theirs:.2f}" for ours, theirs in zip(speeds["gymwire"], itertools.cycle(speeds[fastest]))]
         row(
             name,
             *(medians.get(key, "") for key in NAMES),
             f"{medians['gymwire'] / medians[fastest]:.2f}x",
-            ", ".join(ratios),
-            f"{WORKLOADS[name].target}x",
             *(runs[key][0].memory_mib for key in ("gymwire", "sb3")),
         )
     if len(results) == len(WORKLOADS):

@@ -24,7 +24,6 @@ class Workload:
     # How many steps a peer runs. Gymwire runs `longer` times as many, so that both take a while.
     steps: int
     settings: dict[str, Any]
-    target: float
     peers: tuple[str, ...] = ("sb3", "sbx", "rllib")
     algo: str = "PPO"
     longer: int = 4
@@ -38,45 +37,45 @@ DQN_ZOO |= dict(target_update_interval=10, gradient_steps=128, exploration_fract
 DQN_ZOO |= dict(policy_kwargs=dict(net_arch=[256, 256]))
 
 WORKLOADS = {
-    "wire-64": Workload(WIRE, 64, 3 * 8192, WIDE, 3, longer=2),
-    "wire-256": Workload(WIRE, 256, 3 * 32768, WIDE, 4, ("sb3", "sbx"), longer=2),
-    "lstm-64": Workload(WIRE, 64, 8 * 2048, WIDE | dict(n_steps=32), 2, ("sb3",), "RecurrentPPO", longer=2),
-    "stock": Workload("CartPole-v1", 8, 3 * 16384, dict(n_steps=2048, batch_size=64, n_epochs=10), 2),
-    "zoo": Workload("CartPole-v1", 8, 120 * 256, dict(n_steps=32, batch_size=256, n_epochs=20), 2),
-    "wide": Workload("CartPole-v1", 64, 24 * 8192, WIDE, 2),
-    "dqn": Workload("CartPole-v1", 1, 48 * 256, DQN_ZOO, 1, ("sb3",), "DQN", longer=2),
-    "sac": Workload("Pendulum-v1", 1, 1600, dict(learning_rate=1e-3), 1, ("sb3",), "SAC", longer=2),
+    "wire-64": Workload(WIRE, 64, 3 * 8192, WIDE, longer=2),
+    "wire-256": Workload(WIRE, 256, 3 * 32768, WIDE, ("sb3", "sbx"), longer=2),
+    "lstm-64": Workload(WIRE, 64, 8 * 2048, WIDE | dict(n_steps=32), ("sb3",), "RecurrentPPO", longer=2),
+    "stock": Workload("CartPole-v1", 8, 3 * 16384, dict(n_steps=2048, batch_size=64, n_epochs=10)),
+    "zoo": Workload("CartPole-v1", 8, 120 * 256, dict(n_steps=32, batch_size=256, n_epochs=20)),
+    "wide": Workload("CartPole-v1", 64, 24 * 8192, WIDE),
+    "dqn": Workload("CartPole-v1", 1, 48 * 256, DQN_ZOO, ("sb3",), "DQN", longer=2),
+    "sac": Workload("Pendulum-v1", 1, 1600, dict(learning_rate=1e-3), ("sb3",), "SAC", longer=2),
     "images": Workload(
-        "workloads:Pixels", 8, 8 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=1
+        "workloads:Pixels", 8, 8 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), ("sb3",), longer=1
     ),
     "atari": Workload(
-        "workloads:breakout", 8, 5 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), 1, ("sb3",), longer=1
+        "workloads:breakout", 8, 5 * 1024, dict(n_steps=128, batch_size=256, n_epochs=4), ("sb3",), longer=1
     ),
-    "vec-env": Workload(WIRE, 64, 3 * 8192, WIDE, 1, ("sb3",), longer=1),
+    "vec-env": Workload(WIRE, 64, 3 * 8192, WIDE, ("sb3",), longer=1),
 }
 
 # With SB3's default settings, but for a smaller replay buffer of images.
 UNTUNED = {
-    "A2C": Workload("Acrobot-v1", 8, 24_000, {}, 1, algo="A2C", longer=2),
-    "A2C, 80 replicas": Workload("Acrobot-v1", 80, 100_000, {}, 1, algo="A2C", longer=2),
-    "DQN": Workload("MountainCar-v0", 1, 8000, {}, 1, algo="DQN", longer=2),
-    "DQN on images": Workload("workloads:Pixels", 1, 2000, dict(buffer_size=2000), 1, algo="DQN", longer=1),
-    "TD3": Workload("Pendulum-v1", 1, 1200, {}, 1, algo="TD3", longer=1),
-    "PPO, one replica": Workload("Pendulum-v1", 1, 5 * 2048, {}, 1),
-    "PPO on images": Workload("workloads:Pixels", 1, 3 * 2048, {}, 1, longer=1),
+    "A2C": Workload("Acrobot-v1", 8, 24_000, {}, algo="A2C", longer=2),
+    "A2C, 80 replicas": Workload("Acrobot-v1", 80, 100_000, {}, algo="A2C", longer=2),
+    "DQN": Workload("MountainCar-v0", 1, 8000, {}, algo="DQN", longer=2),
+    "DQN on images": Workload("workloads:Pixels", 1, 2000, dict(buffer_size=2000), algo="DQN", longer=1),
+    "TD3": Workload("Pendulum-v1", 1, 1200, {}, algo="TD3", longer=1),
+    "PPO, one replica": Workload("Pendulum-v1", 1, 5 * 2048, {}),
+    "PPO on images": Workload("workloads:Pixels", 1, 3 * 2048, {}, longer=1),
 }
 
 
 UNEVEN = ("cartpole", "--slow-every", 8)
 PACED = {
-    "uneven-64": Workload(WIRE, 64, 6 * 8192, WIDE, 1, longer=1, simulator=UNEVEN),
-    "slow-reset-64": Workload(WIRE, 64, 7 * 8192, WIDE, 1, longer=1, simulator=("treadmill", "--reset-ms", 2000)),
-    "dqn-32": Workload(WIRE, 32, 24_000, {}, 1, algo="DQN", longer=1),
-    "sac-8": Workload(WIRE_PENDULUM, 8, 4800, {}, 1, algo="SAC", longer=1, simulator=("pendulum",)),
+    "uneven-64": Workload(WIRE, 64, 6 * 8192, WIDE, longer=1, simulator=UNEVEN),
+    "slow-reset-64": Workload(WIRE, 64, 7 * 8192, WIDE, longer=1, simulator=("treadmill", "--reset-ms", 2000)),
+    "dqn-32": Workload(WIRE, 32, 24_000, {}, algo="DQN", longer=1),
+    "sac-8": Workload(WIRE_PENDULUM, 8, 4800, {}, algo="SAC", longer=1, simulator=("pendulum",)),
 }
 # The Zoo's settings for CartPole, with its rollouts spread over more replicas.
 CARTPOLE_ZOO = dict(n_steps=16, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, learning_rate=1e-3)
-LEARNING = {"learning": Workload(WIRE, 64, 80 * 1024, CARTPOLE_ZOO, 1, longer=1, simulator=UNEVEN)}
+LEARNING = {"learning": Workload(WIRE, 64, 160 * 1024, CARTPOLE_ZOO, longer=1, simulator=UNEVEN)}
 ALL = WORKLOADS | UNTUNED | PACED | LEARNING
 
 
@@ -209,6 +208,14 @@ def policy_layers(model: Any) -> list[Any]:
     return [*model.policy.mlp_extractor.policy_net.parameters(), *model.policy.action_net.parameters()]
 
 
+def is_solved() -> bool:
+    """Whether whoever reads the snapshots has seen enough."""
+    return SNAPSHOTS in os.environ and os.path.exists(f"{os.environ[SNAPSHOTS]}/solved")
+
+
 def keep_snapshot(parameters: list[Any]) -> None:
     if SNAPSHOTS in os.environ:
-        np.savez(f"{os.environ[SNAPSHOTS]}/{time.time():.3f}.npz", *(each.detach().numpy() for each in parameters))
+        path = f"{os.environ[SNAPSHOTS]}/{time.time():.3f}"
+        with open(path, "wb") as file:
+            np.savez(file, *(each.detach().numpy() for each in parameters))
+        os.rename(path, f"{path}.npz")
