@@ -55,6 +55,9 @@ class Child:
             )
         finally:
             os.close(watched)
+        # It would keep the scheduling policy of the thread that has started it, which may be the event loop's.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(self.process.pid, os.sched_getscheduler(os.getpid()), os.sched_getparam(os.getpid()))
 
     def terminate(self) -> None:
         if self._deadline is None:

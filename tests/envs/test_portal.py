@@ -2,9 +2,11 @@
 
 import asyncio
 import contextvars
+import os
 
 import pytest
 
+from gymwire.envs.children import Child
 from gymwire.envs.loop import deadline, wait
 from gymwire.envs.portal import await_here, has_portal, with_portal
 
@@ -77,3 +79,11 @@ def test_waiting_in_a_task_without_a_portal_is_refused():
 
     with pytest.raises(RuntimeError, match="another env has started"):
         wait(bare(), 10)
+
+
+def test_a_program_that_is_started_on_the_loop_is_scheduled_as_the_process_is():
+    child = wait(with_portal(Child, "sleep 60"), 10)
+    try:
+        assert os.sched_getscheduler(child.process.pid) == os.sched_getscheduler(0)
+    finally:
+        child.stop()

@@ -23,7 +23,7 @@ LARGE_ACTIVATION = 2**16
 LARGE_TANH = 2**13
 # Without it, torch's BLAS is ahead of oneDNN, and every library's tanh takes three times as long as a sigmoid.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-_MINUS_ONE = torch.tensor(-1.0)
+_MINUS_ONE, _MINUS_TWO = torch.tensor(-1.0), torch.tensor(-2.0)
 
 
 def _pays(*sizes: int) -> bool:
@@ -75,9 +75,9 @@ def _is_large_tanh(out: Array) -> bool:
 
 
 def _tanh_by_sigmoid(source: torch.Tensor, out: torch.Tensor) -> None:
-    """Off by at most 2e-7, which is what rounding costs in the next layer's sum too."""
-    torch.add(source, source, out=out).sigmoid_()
-    torch.add(_MINUS_ONE, out, alpha=2, out=out)
+    """Off by up to 2e-7, as the next layer's sum is anyway. Near ±1, where SAC looks closely, it loses nothing."""
+    torch.abs(source, out=out).mul_(_MINUS_TWO).sigmoid_()
+    torch.add(_MINUS_ONE, out, alpha=2, out=out).copysign_(source)
 
 
 def _activation(name: str, pays: Callable[[Array], bool], function: Any, result_keyword: str) -> Kernel:

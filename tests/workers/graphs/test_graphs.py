@@ -137,4 +137,5 @@ def test_a_large_tanh_without_avx512_is_off_by_no_more_than_rounding(scale, monk
     record(compute, lambda: None, [out, slope], kernels=LARGE_KERNELS).bind(kernels=LARGE_KERNELS)()
     exact = x.detach().double().tanh()
     assert (out - exact).abs().max() <= 2e-7 and out.abs().max() <= 1
+    assert ((out - exact).abs()[exact.abs() > 0.99] <= 3.5e-8).all()
     assert (slope - (1 - exact**2)).abs().max() <= 5e-7
