@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..envs.errors import GymwireError
 from ..workers.pool import Meanwhile
+from ..workers.worker import Worker
 from .background import BackgroundHook
 from .config.settings import Settings
 from .learners.learner import Learner
@@ -23,6 +24,7 @@ class Evaluations(Hook):
 
     def __init__(self, learner: Learner, scorer: Scorer, recorder: RunRecorder, settings: Settings) -> None:
         self._learner, self._scorer, self._recorder, self._settings = learner, scorer, recorder, settings
+        self._not_before = 0
 
     def before_collecting(self) -> None:
         if self._is_due() and (score := self.evaluate(is_last=False)):
@@ -48,11 +50,17 @@ class Evaluations(Hook):
             score = yield from self._scorer.score_meanwhile(self._learner.model)
             self._recorder.note_score(score, self._score_again, candidate)
         _announce(candidate.steps, score)
+        steps = self._learner.model.num_timesteps
+        if steps > candidate.steps and any(self._scorer.pool.call(Worker.has_lent_replicas)):
+            # Or the lent replicas might never get to the end of a training episode.
+            self._not_before = steps + (self._settings.eval.every or 0)
 
     def _is_due(self) -> bool:
         steps, settings = self._learner.model.num_timesteps, self._settings.eval
         every = settings.episodes and settings.every
-        return bool(every) and steps // every > self._recorder.scores.evaluated_at // every
+        return (
+            bool(every) and steps >= self._not_before and steps // every > self._recorder.scores.evaluated_at // every
+        )
 
     def _score_again(self, file: Path, is_last: bool = False) -> Score | None:
         try:

@@ -103,12 +103,12 @@ class Scorer:
 
     def score(self, model: Any, is_last: bool) -> Score:
         """`is_last` if no training follows."""
-        terms = EvalTerms(step_limit(self.settings), self.borrows, is_last)
+        terms = self._terms(is_last)
         return Score(self.pool.evaluate(self._deploy(model), self.settings.eval.seeds(), terms), self.unit)
 
     def score_meanwhile(self, model: Any) -> Meanwhile[Score]:
         """Of the model as it is at the first `next`. The connections are confirmed to be in step first."""
-        terms = EvalTerms(step_limit(self.settings), self.borrows)
+        terms = self._terms(is_last=False)
         episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self.settings.eval.seeds(), terms)
         return Score(episodes, self.unit)
 
@@ -116,6 +116,9 @@ class Scorer:
         """An MP4 of the first seed's episode, or None if the env does not render."""
         arguments = self._deploy(model), step_limit(self.settings)
         return self.pool.call(Worker.film, *arguments, own={0: (self.settings.eval.seed,)}, setup=True)[0]
+
+    def _terms(self, is_last: bool) -> EvalTerms:
+        return EvalTerms(step_limit(self.settings), self.borrows, is_last, self.settings.pace == "free")
 
     def _deploy(self, model: Any) -> Weights:
         """To actors that take one observation at a time, so that no score depends on how the replicas are grouped."""

@@ -17,6 +17,7 @@ from .acting.fragments import Fragment, FragmentRequest
 from .acting.free_collector import Delivery, Order
 from .acting.probe import Probe
 from .acting.scheduler import TimeSpent
+from .acting.seed_dealer import SeedDealer
 from .acting.validation import bad_observation
 from .batches import Batch, join
 from .hosts.base import Host, NoRoom, Placement, PoolListener, WorkerLost
@@ -165,15 +166,20 @@ class Pool:
             self._exchange(Worker.confirm_pairing, (), everyone, self._silence_s, lambda _, loss: loss)
 
     def evaluate(self, weights: Weights, seeds: Sequence[int], terms: EvalTerms) -> list[EvalEpisode]:
-        return _by_seed(self.call(Worker.evaluate, weights, terms, own=self._shares_of(seeds), setup=True))
+        dealer = SeedDealer(seeds, self.shards)
+        while shares := dealer.deal():
+            dealer.take(self.call(Worker.evaluate, weights, terms, own=shares, setup=True))
+        return dealer.episodes
 
     def evaluate_meanwhile(
         self, weights: Weights, seeds: Sequence[int], terms: EvalTerms
     ) -> Meanwhile[list[EvalEpisode]]:
         """`confirm_pairing` and then `evaluate`, while training goes on."""
         # The learner goes on changing the arrays.
-        shared = copy.deepcopy(weights), terms
-        return _by_seed((yield from self._meanwhile(Worker.confirm_and_evaluate, shared, self._shares_of(seeds))))
+        shared, dealer = (copy.deepcopy(weights), terms), SeedDealer(seeds, self.shards)
+        while shares := dealer.deal():
+            dealer.take((yield from self._meanwhile(Worker.confirm_and_evaluate, shared, shares)))
+        return dealer.episodes
 
     def on_envs(self, function: Callable[[Any], Any], indices: Sequence[int]) -> list[Any]:
         """`function(env)` for each of these replicas. An `EnvCall` is made again on any env that replaces theirs."""
@@ -240,13 +246,6 @@ class Pool:
             if not (own := {number: own[number] for number in own if not replies[number]}):
                 return results
             yield
-
-    def _shares_of(self, seeds: Sequence[int]) -> dict[int, tuple[Any, ...]]:
-        """Each worker's seeds, by row. Which replica plays a seed does not depend on the number of workers."""
-        return {
-            number: ({row: seeds[index :: self.replicas] for row, index in enumerate(shard) if index < len(seeds)},)
-            for number, shard in enumerate(self.shards)
-        }
 
     def _exchange(
         self,
@@ -325,7 +324,3 @@ class Pool:
                     raise
         self._set_up([number])
         self._listener.listen(WorkerStatus(moved={number: self.places[number]}))
-
-
-def _by_seed(shares: Sequence[list[EvalEpisode]]) -> list[EvalEpisode]:
-    return sorted((episode for episodes in shares for episode in episodes), key=lambda episode: episode.seed)

@@ -169,6 +169,10 @@ class Worker:
             self._background.start(method, functools.partial(method, self, *arguments))
         return self._background.take(method)
 
+    def has_lent_replicas(self) -> bool:
+        """Whether any evaluation so far has used a training replica."""
+        return self._evaluator.has_borrowed
+
     def prepare_lending(self) -> None:
         self._evaluator.note_fingerprints()
         self.rewind()

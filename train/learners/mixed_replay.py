@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 from ...workers.batches import Batch, each, take
 from ..sources.rollout import MixedRollout, Rollout
+from ..sources.shares import MAX_WEIGHT
 from .replay_buffers import ReplayWriter, Transitions
 
 # The most steps of a replica that are kept together. HER's are its whole episode, up to the larger number.
@@ -42,8 +43,8 @@ class MixedReplayWriter(ReplayWriter):
         is_her = isinstance(buffer, HerReplayBuffer)
         self._longest_run = min(LONGEST_HER_RUN, buffer.buffer_size // 2) if is_her else LONGEST_RUN
         self._rows: list[tuple[Transitions, list[int]]] = []
-        # The open run of each replica, and how often it is to be stored.
-        self._runs, self._copies = defaultdict[int, list[_Step]](list), dict[int, int]()
+        # The open run of each replica, and the fraction of a copy that its earlier runs have left over.
+        self._runs, self._owed = defaultdict[int, list[_Step]](list), [0.0] * replicas
         self._columns = [deque[_Step]() for _ in range(replicas)]
         # A heap of how many steps each column has been given, and its number.
         self._lengths = [(0, column) for column in range(replicas)]
@@ -51,6 +52,8 @@ class MixedReplayWriter(ReplayWriter):
     def begin_fragment(self, rollout: Rollout) -> None:
         assert isinstance(rollout, MixedRollout)
         self._rollout = rollout
+        # How often each replica's steps are to be stored, on average.
+        self._copies = np.minimum(rollout.replica_weights / rollout.replica_weights.min(), MAX_WEIGHT).tolist()
 
     def add(self, row: Transitions, cut: list[int], is_last: bool) -> None:
         self._rows.append((row, cut))
@@ -80,7 +83,6 @@ class MixedReplayWriter(ReplayWriter):
             return
         rollout = self._rollout
         streams, starts = rollout.streams.T.tolist(), rollout.by_step(rollout.raw.episode_starts()).T.tolist()
-        self._copies |= zip(rollout.streams.ravel().tolist(), rollout.weights.astype(int).ravel().tolist(), strict=True)
         for column in range(rollout.columns):
             for (row, cut), replica, starts_episode in zip(rows, streams[column], starts[column], strict=False):
                 if starts_episode:
@@ -96,7 +98,8 @@ class MixedReplayWriter(ReplayWriter):
     def _close_run(self, replica: int) -> None:
         if run := self._runs.pop(replica, None):
             run[-1] = self._as_last(run[-1])
-            for _ in range(max(self._copies[replica], 1)):
+            copies, self._owed[replica] = divmod(self._owed[replica] + self._copies[replica], 1)
+            for _ in range(int(copies)):
                 length, column = self._lengths[0]
                 heapq.heapreplace(self._lengths, (length + len(run), column))
                 self._columns[column] += run

@@ -84,6 +84,8 @@ class FreeSource(FragmentSource):
 
     def _trade(self, order: Order, allowance: int) -> TimeSpent:
         deliveries = self._pool.trade(order, self._allowances.share_out(allowance))
+        if all(delivery.exhaustion for delivery in deliveries) and (error := deliveries[0].exhaustion):
+            raise error
         self._allowances.settle(deliveries)
         self._backlog.add(delivery.fragment for delivery in deliveries)
         return TimeSpent.mean(delivery.times for delivery in deliveries)

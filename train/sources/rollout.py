@@ -131,7 +131,7 @@ class MixedRollout(Rollout):
         self.versions, self.log_probs = (self.by_step(raw.behaviour[name]) for name in ("version", "log_prob"))
         self._stream_of_row = raw.streams()
         self.streams = self.by_step(self._stream_of_row)
-        self.weights = weights[self.streams]
+        self.replica_weights, self.weights = weights, weights[self.streams]
         self.breaks = self.dones.copy()
         self.breaks[:-1] |= self.streams[:-1] != self.streams[1:]
 

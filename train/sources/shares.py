@@ -28,6 +28,8 @@ class Allowances:
         # What each may have begun by now, and not delivered.
         self._held = [0] * len(shards)
         self._given = list(self._held)
+        # The steps in flight of each worker whose last delivery was empty, though it had some.
+        self._stalled: dict[int, int] = {}
 
     def share_out(self, total: int) -> list[int]:
         if total <= 0:
@@ -36,6 +38,8 @@ class Allowances:
         held, self._total = self._held, total
         parts = zip(self._even, self._shares, strict=True)
         due = [math.ceil(self._total * (EVEN_PART * even + (1 - EVEN_PART) * share)) for even, share in parts]
+        for worker, in_flight in self._stalled.items() if 0 in self._given else ():
+            due[worker] = min(due[worker], in_flight)
         spare = max(total - sum(held), 0)
         for worker in sorted(range(len(due)), key=lambda worker: held[worker] / due[worker]):
             self._given[worker] = min(due[worker], held[worker] + spare)
@@ -48,6 +52,7 @@ class Allowances:
             max(given - count, delivery.in_flight)
             for given, count, delivery in zip(self._given, counts, deliveries, strict=True)
         ]
+        self._stalled = {at: each.in_flight for at, each in enumerate(deliveries) if each.in_flight and not counts[at]}
         memory = 2 * self._total
         self._shares = [
             (share * memory + count) / (memory + sum(counts)) for share, count in zip(self._shares, counts, strict=True)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..worlds.isolation import fingerprint
-from ..worlds.replica import Replica
+from ..worlds.replica import OutOfPatience, Replica
 from .actor import Actor
 from .eval_episodes import EvalEpisode, Player
+from .jobs import ReplicaJob
 from .scheduler import Scheduler
 
 # One more connection may take this long for its first frame, or three times as long as the training one took.
@@ -23,6 +24,8 @@ class EvalTerms(NamedTuple):
     borrows: bool
     # No training follows, so its envs can make room.
     is_last: bool = False
+    # Whether a replica that has run out of patience just leaves its seeds unplayed.
+    outlives_replicas: bool = False
 
 
 class Evaluator:
@@ -40,6 +43,7 @@ class Evaluator:
         lending: Callable[[int], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._replicas, self._scheduler, self._guest_of, self._lending = replicas, scheduler, guest_of, lending
+        self.has_borrowed = False
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
         # By row, how such an env answered some moves before training, if it does so repeatably.
@@ -64,22 +68,21 @@ class Evaluator:
             self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
         # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
         for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
-            self._play({row: seeds[row] for row in rows}, actor, terms, episodes)
+            self._scheduler.run({row: self._play(row, seeds[row], actor, terms, episodes) for row in rows}, actor.act)
         return episodes
 
     def _play(
-        self, seeds: Mapping[int, Sequence[int]], actor: Actor, terms: EvalTerms, episodes: list[EvalEpisode]
-    ) -> None:
-        scheduler, leases = self._scheduler, {row: contextlib.ExitStack() for row in seeds}
+        self, row: int, seeds: Sequence[int], actor: Actor, terms: EvalTerms, episodes: list[EvalEpisode]
+    ) -> ReplicaJob:
+        """A replica is kept only for as long as its own episodes take."""
         try:
-            replicas = scheduler.map(lambda row: self._untouched(row, terms, leases[row]), seeds)
-            jobs = {
-                row: Player(replica, actor, row, terms.max_steps, not scheduler.overlapped).play(seeds[row], episodes)
-                for row, replica in zip(seeds, replicas, strict=True)
-            }
-            scheduler.run(jobs, actor.act)
-        finally:
-            scheduler.map(lambda row: leases[row].close(), seeds)
+            with contextlib.ExitStack() as lease:
+                replica = self._untouched(row, terms, lease)
+                player = Player(replica, actor, row, terms.max_steps, not self._scheduler.overlapped)
+                yield from player.play(seeds, episodes)
+        except OutOfPatience:
+            if not terms.outlives_replicas:
+                raise
 
     def _untouched(self, row: int, terms: EvalTerms, lease: contextlib.ExitStack) -> Replica:
         replica = self._replicas[row]
@@ -92,6 +95,7 @@ class Evaluator:
                 return guest
             self._full.add(row)
         lease.enter_context(self._lending(row))
+        self.has_borrowed = True
         is_unchanged = not replica.journal.calls
         if is_unchanged and row in self._fingerprints:
             is_unchanged = fingerprint(replica) in (self._fingerprints[row], None)

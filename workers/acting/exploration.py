@@ -1,4 +1,4 @@
-"""The randomness in a stream's actions. All of it comes from the replica's own generator."""
+"""The randomness in a stream's actions. It comes from the replica's own generator."""
 
 import pickle
 import sys
@@ -14,10 +14,14 @@ from .actor import Noise
 
 
 class Exploration:
-    """One stream's source of the policy's noise, and of off-policy runs' random actions and action noise."""
+    """One stream's source of the policy's noise, and of off-policy runs' random actions and action noise.
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    Unless it `is_repeatable`, action noise draws from NumPy's global generator. The learner may be using that
+    meanwhile, on another thread, so the replica's own cannot be put in its place.
+    """
+
+    def __init__(self, replica: Replica, is_repeatable: bool) -> None:
+        self._replica, self._is_repeatable = replica, is_repeatable
         self._held: np.ndarray | None = None
         # The learner's ActionNoise, and this stream's copy, which has a state of its own as a random walk has.
         self._pickled: bytes | None = None
@@ -58,13 +62,20 @@ class Exploration:
         if self._action_noise:
             if not self._replica.length:
                 self._action_noise.reset()
-            # SB3's noise classes draw from NumPy's global generator.
-            shared: Any = np.random
-            theirs = shared.get_bit_generator()
-            shared.set_bit_generator(rng.bit_generator)
-            action = np.clip(action + self._action_noise(), -1, 1)
-            shared.set_bit_generator(theirs)
+            action = np.clip(action + self._draw_action_noise(), -1, 1)
         return space.dtype.type(action)
+
+    def _draw_action_noise(self) -> np.ndarray:
+        if not self._is_repeatable:
+            return self._action_noise()
+        # SB3's noise classes draw from NumPy's global generator.
+        shared: Any = np.random
+        theirs = shared.get_bit_generator()
+        shared.set_bit_generator(self._replica.rng.bit_generator)
+        try:
+            return self._action_noise()
+        finally:
+            shared.set_bit_generator(theirs)
 
     def _copy_of(self, pickled: bytes | None) -> Any:
         noise: Any = pickle.loads(pickled) if pickled else None

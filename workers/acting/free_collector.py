@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from ...envs.errors import GymwireError
 from ...envs.loop import wait
-from ..worlds.replica import Replica
+from ..worlds.replica import OutOfPatience, Replica
 from .actor import Actor
 from .fragments import Fragment, FragmentRequest
 from .jobs import JobsInTurn, OverlappedJobs, ReplicaJob
@@ -35,6 +36,8 @@ class Delivery(NamedTuple):
     # The steps that have been sent and not yet answered.
     in_flight: int
     times: TimeSpent
+    # What is wrong with one of the worker's replicas, if all of them have run out of patience.
+    exhaustion: GymwireError | None = None
 
 
 class FreeCollector:
@@ -50,6 +53,8 @@ class FreeCollector:
         # The rows that evaluation has, and those whose connection is being listened to.
         self._lent, self._confirming = set[int](), set[int]()
         self._disturbed: set[int] = set()
+        # The rows that have run out of patience and made no step since. Each trade lets them try again.
+        self._exhausted: dict[int, GymwireError] = {}
         self._clocks = self._read_clocks()
 
     def trade(self, order: Order, allowance: int) -> Delivery:
@@ -66,11 +71,13 @@ class FreeCollector:
         if jobs.failure:
             raise jobs.failure
 
+        self._exhausted = {row: error for row, error in self._exhausted.items() if not self._writers[row].slots}
         fragment = hand_over(self._writers, self._table, self.actor, is_marked=True)
         self._begun = sum(writer.is_in_flight for writer in self._writers)
         before, self._clocks = self._clocks, self._read_clocks()
         spent = (now - then for now, then in zip(self._clocks, before, strict=True))
-        return Delivery(fragment, self._begun, TimeSpent.of(*spent))
+        exhaustion = self._exhausted[0] if len(self._exhausted) == len(rows) else None
+        return Delivery(fragment, self._begun, TimeSpent.of(*spent), exhaustion)
 
     def work_until(self, is_called: Callable[[], bool]) -> None:
         """Between two calls. Overlapped jobs need no such telling."""
@@ -127,6 +134,11 @@ class FreeCollector:
         except asyncio.CancelledError:
             writer.replica.close()
             raise
+        except OutOfPatience as error:
+            # Where envs take turns, each new try would hold up the others.
+            if not self._scheduler.overlapped:
+                raise
+            self._exhausted[writer.row] = self._scheduler.supervisor.blame(writer.row, error)
         finally:
             writer.leave()
 

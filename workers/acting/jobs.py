@@ -125,7 +125,10 @@ class JobsInTurn(Jobs):
             self.work_until(lambda: time.perf_counter() >= deadline)
 
     def finish(self) -> None:
-        self.work_until(self._supervisor.check)
+        try:
+            self.work_until(self._supervisor.check)
+        finally:
+            self.cancel()
 
     def busy_s(self) -> float:
         return self._busy_s

@@ -36,8 +36,9 @@ class _EndedSegment(NamedTuple):
 class SegmentWriter:
     """A stream's consumer that keeps its steps, as segments."""
 
-    def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
-        self.replica, self.row, self._table, self._exploration = replica, row, table, Exploration(replica)
+    def __init__(self, replica: Replica, row: int, table: StepTable, is_repeatable: bool = True) -> None:
+        self.replica, self.row, self._table = replica, row, table
+        self._exploration = Exploration(replica, is_repeatable)
         self._opening: _Opening | None = None
         self.clear()
 
@@ -139,7 +140,7 @@ class EndlessSegmentWriter(SegmentWriter):
     def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
         self._followed: tuple[Actor, int] | None = None
         self.is_in_flight = False
-        super().__init__(replica, row, table)
+        super().__init__(replica, row, table, is_repeatable=False)
 
     def follow(self, actor: Actor, request: FragmentRequest) -> None:
         if self._followed != (actor, request.steps):

@@ -30,6 +30,10 @@ NO_MASK = (
 )
 
 
+class OutOfPatience(GymwireError):
+    """A replica has made no step for `env.patience_s`. It may be tried again, and then raises this at each fault."""
+
+
 class Fault(NamedTuple):
     """One failure of the outside or of a worker, as it is counted and logged."""
 
@@ -315,7 +319,7 @@ class Replica:
         words = f" {simulator.last_words()}" if simulator else ""
         if self._has_worked:
             if failing_s > recipe.patience_s:
-                raise GymwireError(f"No step for {failing_s:.0f} s (env.patience_s). The last fault: {fault}.{words}")
+                raise OutOfPatience(f"No step for {failing_s:.0f} s (env.patience_s). The last fault: {fault}.{words}")
         elif booting:
             if failing_s > recipe.launch_timeout_s:
                 raise GymwireError(

@@ -1,5 +1,6 @@
 """With `pace=free`, the buffers hold real steps and true probabilities, and no replica holds the others up."""
 
+import itertools
 import time
 from collections import Counter
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from paced import UNEVEN, Sign
+from paced import UNEVEN, Delayed, Sign
 from sabotage import check_replay_buffer
 from stable_baselines3 import PPO
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -134,6 +135,61 @@ def test_a_hung_replica_holds_up_neither_steps_nor_checkpoints_nor_the_end():
     summary = train(*UNEVEN, *FREE, *QUICK_PPO, *often, "steps=2048", COUNTING)
     assert summary["steps"] == 2048 and not summary["faults"]
     assert Counting.last.replicas()[0] < 30
+
+
+def test_a_hung_replica_that_is_to_be_lent_does_not_keep_the_others_from_training():
+    hanging = "env.connection.hangs=0", "env.timeout_s=20", "eval.every=512", "eval.episodes=8", "eval.borrow=true"
+    summary = train(*UNEVEN, *FREE, *QUICK_PPO, *hanging, "steps=1536")
+    assert [int(row["step"]) for row in rows_of("run/faults.csv")] == [1536] and summary["eval_episodes"] == 8
+
+
+def test_a_replica_that_stays_dead_costs_its_share_and_the_others_play_its_seeds(monkeypatch):
+    monkeypatch.setattr(Delayed, "dead", set())
+    dying = "env.connection.die=[1]", "env.patience_s=0.2", "eval.every=1024", "eval.episodes=8"
+    summary = train(*UNEVEN, *FREE, *QUICK_PPO, *dying, "steps=3072")
+    assert summary["steps"] == 3072 and list(summary["faults_by_replica"]) == ["replica 1"]
+    assert summary["eval_episodes"] == 8 and not summary["eval_unfinished_seeds"]
+
+
+def test_the_run_ends_when_all_replicas_stay_dead(monkeypatch):
+    monkeypatch.setattr(Delayed, "dead", set())
+    with pytest.raises(GymwireError, match=r"Replica 0: No step for.*env.patience_s.*machine is gone"):
+        train(*UNEVEN, *FREE, *QUICK_PPO, "env.replicas=2", "env.connection.die=[0,1]", "env.patience_s=0.2")
+
+
+def test_replicas_that_are_lent_again_and_again_still_finish_training_episodes():
+    evaluation = "eval.every=256", "eval.episodes=4", "eval.borrow=true", "env.connection.delay_s=0.005"
+    train(*UNEVEN, *FREE, *QUICK_PPO, *evaluation, "steps=3072")
+    rows = rows_of("run/progress.csv")
+    scores = [(int(row["eval/timesteps"]), int(row["time/total_timesteps"])) for row in rows if row["eval/timesteps"]]
+    assert len(scores) > 2 and all(began >= ended + 256 for (_, ended), (began, _) in itertools.pairwise(scores[:-1]))
+    assert {int(row["replica"]) for row in rows_of("run/episodes.csv") if int(row["step"]) > 1024} >= {0, 1, 2}
+
+
+def test_the_last_row_has_the_training_figures_beside_a_late_score():
+    train(*UNEVEN, "pace=free", "algo=dqn", "eval.every=992", "eval.episodes=8", "algo.train_freq=1", "steps=1000")
+    last = [row for row in rows_of("run/progress.csv") if row["time/total_timesteps"] == "1000"]
+    assert any(row["eval/timesteps"] == "992" for row in last) and any(row["rollout/ep_rew_mean"] for row in last)
+
+
+def test_a_replay_buffer_holds_about_as_many_steps_of_each_replica_when_most_are_slow():
+    slow = "env.connection.most_are_slow=true", "env.connection.delay_s=0.004"
+    train(*UNEVEN, *FREE, *slow, "algo=dqn", "algo.gradient_steps=0", "steps=2048", COUNTING)
+    buffer, counts = Counting.last.model.replay_buffer, Counting.last.replicas()
+    stored_fast = (buffer.observations[: buffer.size()] == 0).sum()
+    assert counts[0] / 2048 > 0.2 and 0.1 < stored_fast / (8 * buffer.size()) < 0.17
+
+
+def test_action_noise_leaves_the_learners_generator_in_place(monkeypatch):
+    monkeypatch.delattr(np.random, "set_bit_generator")
+    noise = "algo.action_noise={_target_:stable_baselines3.common.noise.NormalActionNoise,sigma:0.2}"
+    still = "algo=td3", "algo.learning_starts=0", "algo.gradient_steps=0", "algo.policy_kwargs.net_arch=[8]"
+    train(
+        "env.id=toy_envs:Dice", "env.kwargs.played=box", "env.blocking=true", *FREE, *still, noise, "steps=800", spy()
+    )
+    buffer = Spy.last.model.replay_buffer
+    seen, taken = (torch.tensor(part[: buffer.size()]).flatten(0, 1) for part in (buffer.observations, buffer.actions))
+    assert (taken - Spy.last.model.actor(seen)).std().item() == pytest.approx(0.2, rel=0.15)
 
 
 @pytest.mark.parametrize("borrow", [False, True])

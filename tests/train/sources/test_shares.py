@@ -39,6 +39,19 @@ def test_workers_of_any_speed_fill_every_rollout_and_never_begin_more_than_two(s
     assert speeds[0] == 0 and begun[0] > sizes[0], "only more steps than a worker can have in flight may block"
 
 
+@pytest.mark.parametrize("stalled", range(1, 8))
+def test_stalled_workers_do_not_keep_the_last_rollouts_allowance_from_the_others(stalled):
+    allowances, wanted, backlog = Allowances([range(at, at + 1) for at in range(8)]), 8, 0
+    allowances.settle([SimpleNamespace(fragment=range(each), in_flight=0) for each in allowances.share_out(40)])
+    for _ in range(40):
+        given_now = allowances.share_out(wanted + 8 - backlog)
+        counts = [0] * stalled + [min(each, 1) for each in given_now[stalled:]]
+        allowances.settle([SimpleNamespace(fragment=range(n), in_flight=at < stalled) for at, n in enumerate(counts)])
+        if (backlog := backlog + sum(counts)) >= wanted:
+            break
+    assert backlog >= wanted
+
+
 def test_weights_make_up_for_a_slow_replica_within_a_bound():
     weights = ReplicaWeights(4)
     for _ in range(100):

@@ -149,7 +149,9 @@ class Logs:
     def end(self, model: BaseAlgorithm) -> None:
         """Make sure that the last step has a row, with the figures of the last update if it has none yet."""
         row = self._progress.last
-        if row.get(STEP_KEY) != model.num_timesteps:
+        # An evaluation that has ended late may have made the row.
+        is_scores_alone = row.get(SCORED_AT_KEY) not in (None, "") and row.get("time/fps") in (None, "")
+        if row.get(STEP_KEY) != model.num_timesteps or (is_scores_alone and model.start_time):
             model.dump_logs()
         else:
             pending = self.logger.name_to_value.items()
