@@ -21,6 +21,7 @@ MAX_MOVES = 4096
 # Beyond, each field is a choice of its own, among up to this many values.
 MAX_VALUES = 65_536
 _SHOWN = 20
+_FLAGS = bool, np.bool_
 _FORMS = "a list of Actions, or {field: values}"
 
 
@@ -41,12 +42,13 @@ class Options:
         return len(self.decisions)
 
     def find(self, codec: Codec, value: Any) -> int | None:
-        with contextlib.suppress(KeyError, TypeError, AttributeError):
+        try:
             place = self.places[codec, codec.identify(value)]
-            # True equals 1, but a list of flags is a mask, and not the values 0 and 1.
-            if not isinstance(value, bool | np.bool_) or isinstance(codec.decode(iter(self.decisions[place][1])), bool):
-                return place
-        return None
+        except KeyError, TypeError, AttributeError:
+            return None
+        # True equals 1, but a list of flags is a mask, and not the values 0 and 1.
+        is_mistaken = isinstance(value, _FLAGS) and not isinstance(codec.decode(iter(self.decisions[place][1])), bool)
+        return None if is_mistaken else place
 
     def place_of(self, codec: Codec, value: Any) -> int:
         if (place := self.find(codec, value)) is None:
