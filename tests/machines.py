@@ -122,7 +122,8 @@ class Cluster:
         self.volume.mkdir()
         self._dot_env = {"RAY_AUTH_TOKEN": os.urandom(32).hex(), **s3_environment("http://laptop:9000")}
         self.laptop = self._machine("laptop", self.volume, RAY_AUTH_MODE="token", **self._dot_env)
-        self.laptop.run("ip", "link", "add", "switch", "up", "type", "bridge")
+        # Without an address of its own, a bridge takes that of a cable, and changes it when that cable is pulled.
+        self.laptop.run("ip", "link", "add", "switch", "up", "address", "02:00:00:00:00:01", "type", "bridge")
         self.laptop.run("ip", "address", "add", f"{ADDRESSES['laptop']}/24", "dev", "switch")
 
     def up(self, service, name=None, **environment):

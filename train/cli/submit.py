@@ -26,6 +26,7 @@ from .display import say
 ARGUMENTS_FILE = "gymwire-arguments.json"
 FROM_FILE = f"--arguments-file {ARGUMENTS_FILE}"
 REQUEST_S = 120
+SILENCE_S = 30
 # Ray's default of 3 s between SIGTERM and SIGKILL is too short to write a large checkpoint.
 STOP_S = 120
 
@@ -98,10 +99,22 @@ def _client(address: str) -> Any:
 async def _stream(client: Any, job: str) -> None:
     from aiohttp import ClientError
 
+    shown = 0
     # If the stream breaks, the job's status says whether anything was missed.
     with contextlib.suppress(RuntimeError, ClientError):
-        async for text in client.tail_job_logs(job):
-            print(printable(text), end="", flush=True)
+        # A network that drops out can leave a stream open and dead, so a silent one is asked for again, from its start.
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SILENCE_S) as silence:
+                    received = 0
+                    async for text in client.tail_job_logs(job):
+                        print(printable(text[max(shown - received, 0) :]), end="", flush=True)
+                        received += len(text)
+                        shown = max(shown, received)
+                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
+                return
+            # This raises if the dashboard itself is gone.
+            client.get_job_status(job)
 
 
 def _exit_status(client: Any, job: str) -> int:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
+import weakref
 from typing import Any
 
 from ...envs.children import Child, split_command
@@ -25,6 +26,8 @@ class Simulator:
         self._command, self._index = split_command(command), index
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._taken = self._freed = 0
+        # Its last words are asked for after it has stopped.
+        weakref.finalize(self, self._output.close)
         self._start()
 
     def _start(self) -> None:
