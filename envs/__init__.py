@@ -2,10 +2,13 @@
 
 from .adapters.adapter import ConnectedEnv
 from .connections.base import Connection
-from .connections.lines import ProcessConnection, TcpConnection
+from .connections.http import HttpConnection
+from .connections.mqtt import MqttConnection
+from .connections.process import ProcessConnection
+from .connections.tcp import TcpConnection
 from .connections.websocket import WebSocketConnection
 from .console import ConsoleConnection, ConsoleEnv, ConsoleInput, ConsoleOutput
-from .env import Env
+from .env import Env, MultiAgentEnv
 from .errors import ConnectionFault, GymwireError, IllegalAction, ProtocolError
 from .manual_play import play
 from .messages import Action, ActionManager, Observe, ObserveManager
@@ -29,8 +32,11 @@ __all__ = [
     "Encoder",
     "Env",
     "GymwireError",
+    "HttpConnection",
     "Ignore",
     "IllegalAction",
+    "MqttConnection",
+    "MultiAgentEnv",
     "Observe",
     "ObserveManager",
     "ProcessConnection",

@@ -1,7 +1,9 @@
 """The class that users extend: which messages travel, over which connection, and what they are worth."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import ValidationError
@@ -18,13 +20,17 @@ class Env:
     them here. Otherwise they are read from each frame. Override `reset` and `step` to speak another protocol.
 
     Where not every action is always legal, define `legal_actions(self, observe)`. It returns a list of Actions, or
-    `{field: values}`.
+    `{field: values}`. Define `safe_action(self)` for an Action to send last, whenever Gymwire lets go.
+
+    Where the outside publishes its own messages, leave the two lists empty. Let `connect` set `self.published` to what
+    it has learned, as JSON values, and define the class method `messages_from(published)`, which returns both lists.
     """
 
     REGISTER_OBSERVES: ClassVar[Sequence[type[Observe]]] = ()
     REGISTER_ACTIONS: ClassVar[Sequence[type[Action]]] = ()
     connection_class: ClassVar[type[Connection]]
     timeout_s: float = 30
+    published: Any = None
 
     def __init__(self, connection_info: dict[str, Any] | None = None, **kwargs: Any) -> None:
         if not hasattr(self, "connection_class"):
@@ -34,7 +40,7 @@ class Env:
         self.connection_info = connection_info
         self.kwargs = kwargs
         self.connection = self.connection_class(connection_info)
-        self._observes = self.observes()
+        self._observes = {} if lacks_messages(type(self)) else self.observes()
         self._connection_is_spent = False
 
     @classmethod
@@ -55,6 +61,11 @@ class Env:
             self.connection = self.connection_class(self.connection_info)
         self._connection_is_spent = True
         await self.connection.connect()
+
+    async def let_go(self) -> None:
+        """The last words before `close`, however the connection's use has ended."""
+        if safe_action := getattr(self, "safe_action", None):
+            await self.step(safe_action())
 
     def close(self) -> None:
         self.connection.close()
@@ -94,12 +105,32 @@ class Env:
                 + suggest(tag, self._observes)
             )
         if observe_class.model_config.get("extra") == "forbid":
-            envelope = {"observe_type", "done", *OUTCOME_KEYS} - observe_class.model_fields.keys()
+            envelope = {"observe_type", "done", "agent", "first", *OUTCOME_KEYS} - observe_class.model_fields.keys()
             frame = {key: value for key, value in frame.items() if key not in envelope}
         try:
             return observe_class.model_validate(frame)
         except ValidationError as error:
             raise ProtocolError(f"A frame breaks its schema. {explain(error)}") from None
+
+
+class MultiAgentEnv(Env):
+    """A world with many agents behind one connection. They share the message types, and one policy.
+
+    Each reply is `{"agents": [...]}`, with an ordinary frame for each agent that has news, which names it as `agent`.
+    `reward`, `terminated`, `truncated` and `legal_actions` are asked about one agent's message at a time.
+    """
+
+    # The agents that the latest reply has asked for an action.
+    asked: Sequence[str | int] = ()
+
+    async def step(self, action: Mapping[str | int, Action]) -> Frame:
+        """Send an action for each agent that was asked for one, and return the reply."""
+        entries = [{"agent": agent, **message.to_frame()} for agent, message in action.items()]
+        return await self.exchange({"action_type": "env.step", "agents": entries})
+
+    async def let_go(self) -> None:
+        if safe_action := getattr(self, "safe_action", None):
+            await self.step({agent: safe_action() for agent in self.asked})
 
 
 def explain(error: ValidationError) -> str:
@@ -125,3 +156,22 @@ def _by_tag[M: Message](classes: Sequence[type[M]], base: type[M], where: str) -
 
 def has_legal_actions(env_class: type[Env] | None) -> bool:
     return callable(getattr(env_class, "legal_actions", None))
+
+
+def has_own(env_class: type[Env], method: str) -> bool:
+    """Whether the class has overridden a method of ours."""
+    return getattr(env_class, method) not in (getattr(Env, method), getattr(MultiAgentEnv, method))
+
+
+def lacks_messages(env_class: type[Env] | None) -> bool:
+    """Whether its messages are still to be learned from the outside."""
+    return bool(env_class) and hasattr(env_class, "messages_from") and not env_class.REGISTER_OBSERVES
+
+
+@functools.lru_cache(maxsize=64)
+def with_messages(env_class: Any, published_json: str) -> type[Env]:
+    """A subclass with the messages that the outside has published."""
+    published = json.loads(published_json)
+    observes, actions = env_class.messages_from(published)
+    members = {"REGISTER_OBSERVES": observes, "REGISTER_ACTIONS": actions, "published": published}
+    return type(env_class.__name__, (env_class,), members | {"__doc__": env_class.__doc__})

@@ -32,6 +32,24 @@ class NoReply(ConnectionFault, TimeoutError):
     """A deadline passed."""
 
 
+class NoClient(ConnectionFault):
+    """Nobody has connected to the address that Gymwire listens at."""
+
+    def __init__(self, message: str = "no client has connected", kind: str = "vacant") -> None:
+        super().__init__(message, kind)
+
+
+class EpisodeRestarted(ConnectionFault):
+    """A real-time world began a new episode before the action had a result. The connection is sound.
+
+    `is_whole` says that the old episode was a real one, which has ended with the step before.
+    """
+
+    def __init__(self, is_whole: bool = False) -> None:
+        super().__init__("the world began a new episode by itself", "restarted")
+        self.is_whole = is_whole
+
+
 FAULTS = (OSError, EOFError, json.JSONDecodeError, ConnectionClosed, InvalidHandshake)
 
 

@@ -45,6 +45,11 @@ def deadline(timeout_s: float | None) -> Iterator[None]:
         yield
 
 
+def spawn(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Start a coroutine on the loop, from any thread."""
+    asyncio.run_coroutine_threadsafe(coroutine, _start()[0])
+
+
 def wait[T](coroutine: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
     """Run a coroutine on the loop and return its result.
 

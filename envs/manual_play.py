@@ -9,43 +9,69 @@ import numpy as np
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from .adapters.adapter import ConnectedEnv
+from .adapters.adapter import ConnectedEnv, TypedAdapter
+from .crowds.connected import ConnectedCrowd
+from .crowds.crowd import Entry
 from .env import Env, explain
-from .errors import ConnectionFault, GymwireError, suggest
+from .errors import ConnectionFault, EpisodeRestarted, GymwireError, suggest
 from .messages import Action
+from .recipe import adapter_for
 from .scrubbing import printable
 
 
 def play(env: Env, seed: int | None = None) -> None:
     """Drive an Env by hand until the input ends. Each line is an action, as `[tag] field=value ...`."""
-    with ConnectedEnv(env) as session:
-        session.reset(seed=seed)
-        drive(session)
+    with adapter_for(env) as adapter:
+        drive(adapter, adapter.reset(seed=seed)[0])
 
 
 @np.printoptions(threshold=100, edgeitems=1)
-def drive(session: ConnectedEnv) -> None:
-    """The same, for an env whose episode has begun."""
-    print(session.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
-    print(printable(repr(session.observe)))
+def drive(adapter: TypedAdapter, first: Any) -> None:
+    """The same, for an env whose episode has begun with this observation."""
+    print(adapter.schema.describe(), "\nType an action as [tag] field=value ... End with Ctrl-D.", sep="\n")
     try:
-        while True:
-            _, reward, terminated, truncated, _ = session.step(_ask(session))
-            print(printable(f"{session.observe!r}  reward={reward:g}"))
-            if terminated or truncated:
-                session.reset()
-                ending = "ended" if terminated else "ran out of time"
-                print(printable(f"The episode {ending}. A new one: {session.observe!r}"))
+        if isinstance(adapter, ConnectedCrowd):
+            _drive_crowd(adapter, first)
+        elif isinstance(adapter, ConnectedEnv):
+            _drive_one(adapter)
     except (EOFError, ConnectionFault) as error:
         if not isinstance(error.__cause__ or error, EOFError):
             raise
         print()
 
 
-def _ask(session: ConnectedEnv) -> Action:
+def _drive_one(env: ConnectedEnv) -> None:
+    print(printable(repr(env.observe)))
+    while True:
+        try:
+            _, reward, terminated, truncated, _ = env.step(_ask(env, env.action_masks() if env.schema.moves else None))
+            print(printable(f"{env.observe!r}  reward={reward:g}"))
+        except EpisodeRestarted:
+            terminated, truncated = True, False
+        if terminated or truncated:
+            env.reset()
+            print(printable(f"The episode {_ending(terminated)}. A new one: {env.observe!r}"))
+
+
+def _drive_crowd(crowd: ConnectedCrowd, entries: list[Entry]) -> None:
+    while True:
+        actions = {}
+        for entry, observe in zip(entries, crowd.observes, strict=True):
+            print(printable(f"{entry.agent}: {observe!r}  reward={entry.reward:g}"))
+            if entry.terminated or entry.truncated:
+                print(printable(f"The episode of {entry.agent} {_ending(entry.terminated)}."))
+            else:
+                actions[entry.agent] = _ask(crowd, entry.info.get("action_mask"))
+        entries = crowd.step(actions)[0] if crowd.has_agents() else crowd.reset()[0]
+
+
+def _ending(terminated: bool) -> str:
+    return "ended" if terminated else "ran out of time"
+
+
+def _ask(session: TypedAdapter, mask: np.ndarray | None) -> Action:
     """Until a line is an action that may be sent."""
     moves = session.schema.moves
-    mask = session.action_masks() if moves else None
     if moves and mask is not None:
         print(printable(f"Legal: {moves.describe(mask)}"))
     while True:

@@ -1,25 +1,43 @@
 """How to build an env, as plain values that can travel to a worker."""
 
+import contextlib
 import dataclasses
 import functools
+import json
+import logging
+import re
 from collections.abc import Callable
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .adapters.adapter import ConnectedEnv
+from .adapters.adapter import ConnectedEnv, TypedAdapter
 from .adapters.old_gym import gym_importable, modernise
+from .adapters.real_time import RealTimeEnv, check_real_time
+from .adapters.session import Session
 from .adapters.threaded import Threaded
-from .connections.lines import ProcessConnection
-from .env import Env, explain, has_legal_actions
+from .connections.door import Door, Ticket
+from .connections.listening import LAUNCHED_KEY, TICKET_KEY, ListenableConnection
+from .connections.process import ProcessConnection
+from .crowds.connected import ConnectedCrowd
+from .crowds.crowd import is_crowd
+from .crowds.petting_zoo import as_crowd, is_petting_zoo
+from .crowds.vector import VectorCrowd
+from .crowds.wrapped import WrappedCrowd
+from .env import Env, MultiAgentEnv, explain, has_legal_actions, lacks_messages, with_messages
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
 from .signatures import signature
+from .spaces.schema import schema_of
 
 # Under these keys of `connection`, a list holds one endpoint per replica.
 ENDPOINT_KEYS = ("url", "host", "port")
+
+log = logging.getLogger(__name__)
 
 
 class EnvRecipe(BaseModel):
@@ -38,6 +56,11 @@ class EnvRecipe(BaseModel):
     timeout_s: float | None = Field(None, gt=0, description="the deadline of each exchange (null: the Env's own, 30)")
     patience_s: float = Field(300, gt=0, description="how long a replica may fail to make a step before the run ends")
     blocking: bool = Field(False, description="give each replica of a plain env that waits on I/O its own thread")
+    period_s: float | None = Field(None, gt=0, description="the seconds per step of a world that does not wait")
+
+    # What a run learns on its way: the messages that the outside has published, as JSON, and where the door is.
+    _published: str | None = None
+    _ticket: Ticket | None = None
 
     def source(self) -> EnvSpec | Callable[..., Any]:
         """What `id` names."""
@@ -55,7 +78,47 @@ class EnvRecipe(BaseModel):
 
     def typed_class(self) -> type[Env] | None:
         source = self.source()
-        return source if isinstance(source, type) and issubclass(source, Env) else None
+        if not (isinstance(source, type) and issubclass(source, Env)):
+            return None
+        return with_messages(source, self._published) if self._published else source
+
+    def lacks_messages(self) -> bool:
+        """Whether only a connection can tell what they are."""
+        return lacks_messages(self.typed_class())
+
+    def with_published(self, published: Any) -> Self:
+        recipe = self.model_copy()
+        recipe._published = None if published is None else json.dumps(published)  # noqa: SLF001
+        return recipe
+
+    def with_ticket(self, ticket: Ticket) -> Self:
+        recipe = self.model_copy()
+        recipe._ticket = ticket  # noqa: SLF001
+        return recipe
+
+    def has_ticket(self) -> bool:
+        return self._ticket is not None
+
+    def connection_class(self) -> Any:
+        """`object` for an env without one."""
+        return getattr(self.typed_class(), "connection_class", object)
+
+    def asks_to_listen(self) -> bool:
+        sections = self.connection if isinstance(self.connection, list) else [self.connection]
+        return any(section.get("listen") is True for section in sections)
+
+    def listens(self) -> bool:
+        return self.asks_to_listen() and issubclass(self.connection_class(), ListenableConnection)
+
+    def has_one_door(self) -> bool:
+        """Whether all clients come to one address. Otherwise each launched simulator has one, on its `%port%`."""
+        return self.listens() and "%port%" not in str(self.launch)
+
+    def open_door(self, port: int | None = None) -> Door:
+        door = self.connection_class()(self.connection_info(0, port)).door()
+        if port is None:
+            log.info(f"Listening at {door.url}. The first client that connects there begins the run.")
+        return door
 
     def name_if_masked(self) -> str | None:
         """The name of the typed Env, if it defines `legal_actions`."""
@@ -67,7 +130,7 @@ class EnvRecipe(BaseModel):
         return (self.blocking or bool(self.launch)) and not self.typed_class()
 
     def deadline_s(self) -> float:
-        return self.timeout_s or (self.typed_class() or Env).timeout_s
+        return (self.timeout_s or (self.typed_class() or Env).timeout_s) + (self.period_s or 0)
 
     def time_limit(self) -> int | None:
         source = self.source()
@@ -75,8 +138,7 @@ class EnvRecipe(BaseModel):
 
     def has_own_simulators(self) -> bool:
         """Whether each replica talks to a program that was started for it alone."""
-        typed = self.typed_class()
-        if typed and issubclass(getattr(typed, "connection_class", object), ProcessConnection):
+        if issubclass(self.connection_class(), ProcessConnection):
             return True
         return bool(self.launch) and self.launch_per == "replica" and self.address(0, 1) != self.address(0, 2)
 
@@ -102,7 +164,12 @@ class EnvRecipe(BaseModel):
             key: _nth(item, index) if key in ENDPOINT_KEYS and isinstance(item, list) else item
             for key, item in info.items()
         }
-        return fill(info, index, port)
+        info = fill(info, index, port)
+        if not self.listens():
+            return info
+        if port is not None and not self.has_one_door():
+            info |= {"url": _with_port(info["url"], port)} if "url" in info else {"port": port}
+        return info | {TICKET_KEY: self._ticket, LAUNCHED_KEY: bool(self.launch)}
 
     def check_connection(self) -> None:
         if self.connection and not self.typed_class():
@@ -110,6 +177,12 @@ class EnvRecipe(BaseModel):
                 "env.connection is only for an env.id that names a subclass of Gymwire's Env, and this one would "
                 "ignore it. Pass a Gymnasium env's constructor arguments as env.kwargs.<name>."
             )
+        if self.period_s:
+            if not (typed := self.typed_class()):
+                raise GymwireError("env.period_s is only for an env.id that names a subclass of Gymwire's Env.")
+            check_real_time(typed)
+        if self.listens() and self.address(0, 1) != self.address(1, 1):
+            raise GymwireError("Gymwire listens at one address for all replicas. Take out the list or the %index%.")
 
     def build(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
         """Replica `index`, talking to the simulator that was launched on `port`."""
@@ -120,7 +193,7 @@ class EnvRecipe(BaseModel):
         return Threaded(build, self.deadline_s()) if self.is_threaded() else build()
 
     def build_bare(self, index: int = 0, port: int | None = None, render_mode: str | None = None) -> gymnasium.Env:
-        """The env under its time limit, before the user's wrappers."""
+        """The env before the user's wrappers. It is under its time limit, unless it is a crowd."""
         self.check_connection()
         source, kwargs = self.source(), fill(self.kwargs, index, port)
         if isinstance(source, EnvSpec):
@@ -133,12 +206,14 @@ class EnvRecipe(BaseModel):
             env = gymnasium.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
             env.unwrapped.spec = dataclasses.replace(env.unwrapped.spec or source, entry_point=source.entry_point)
             return env
-        if self.typed_class():
-            _check_arguments(source, kwargs, _connection_parameter(source, kwargs))
-            env = ConnectedEnv(source(self.connection_info(index, port), **kwargs), self.timeout_s)
-        else:
-            env = _create(source, render_mode, **kwargs)
-        return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
+        env = self._adapter(index, port) if self.typed_class() else _create(source, render_mode, **kwargs)
+        return env if is_crowd(env) else self._limited(env)
+
+    def typed_env(self, index: int = 0, port: int | None = None) -> Env:
+        typed, kwargs = self.typed_class(), fill(self.kwargs, index, port)
+        assert typed
+        _check_arguments(typed, kwargs, _connection_parameter(typed, kwargs))
+        return typed(self.connection_info(index, port), **kwargs)
 
     def unconnected_env(self) -> Env:
         """A typed Env to ask about messages. It has no connection, and so needs no address."""
@@ -150,9 +225,35 @@ class EnvRecipe(BaseModel):
         return env
 
     def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        if is_crowd(env) and (self.wrappers or self.max_episode_steps):
+            return WrappedCrowd(env, lambda agent: self.wrap(self._limited(agent)))
         for wrapper in self.wrappers:
             env = apply_wrapper(wrapper, env)
         return env
+
+    def _limited(self, env: gymnasium.Env) -> gymnasium.Env:
+        return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps) if self.max_episode_steps else env
+
+    def _adapter(self, index: int, port: int | None) -> TypedAdapter:
+        """Where the outside publishes its messages, this connects to learn them, and keeps that connection."""
+        env = self.typed_env(index, port)
+        if not lacks_messages(type(env)):
+            return adapter_for(env, self.timeout_s, self.period_s)
+        first = Session(env, self.timeout_s, self.period_s)
+        first.awaits_client = not self.launch
+        with contextlib.closing(first):
+            env = self.with_published(first.introduce()).typed_env(index, port)
+            if problems := schema_of(type(env)).problems:
+                raise GymwireError("\n".join(problems))
+            adapter = adapter_for(env, self.timeout_s, self.period_s)
+            adapter.session.take_over(first)
+        return adapter
+
+
+def adapter_for(env: Env, timeout_s: float | None = None, period_s: float | None = None) -> TypedAdapter:
+    if period_s:
+        return RealTimeEnv(env, timeout_s, period_s)
+    return ConnectedCrowd(env, timeout_s) if isinstance(env, MultiAgentEnv) else ConnectedEnv(env, timeout_s)
 
 
 def apply_wrapper(wrapper: Any, env: gymnasium.Env) -> Any:
@@ -179,6 +280,7 @@ def make(
     wrappers: list[Any] | None = None,
     max_episode_steps: int | None = None,
     timeout_s: float | None = None,
+    period_s: float | None = None,
     **more_kwargs: Any,
 ) -> gymnasium.Env:
     """A `gymnasium.Env` from an Env class, an old or new gym class, or any `env.id`.
@@ -192,6 +294,7 @@ def make(
         wrappers=wrappers,
         max_episode_steps=max_episode_steps,
         timeout_s=timeout_s,
+        period_s=period_s,
     ).build()
 
 
@@ -212,6 +315,11 @@ def fill(value: Any, index: int, port: int | None) -> Any:
     return value
 
 
+def _with_port(url: Any, port: int) -> str:
+    parts = urlsplit(str(url))
+    return parts._replace(netloc=f"{re.sub(r':\d*$', '', parts.netloc)}:{port}").geturl()
+
+
 def _nth(endpoints: list[Any], index: int) -> Any:
     if not endpoints:
         raise GymwireError("env.connection has an empty list of endpoints.")
@@ -228,6 +336,10 @@ def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kw
             f"env.id makes a {type(env).__name__}, which is a typed Env. Name the class itself in env.id, "
             "and give its settings as env.connection and env.kwargs."
         )
+    if isinstance(env, VectorEnv):
+        return VectorCrowd(env)
+    if is_petting_zoo(env):
+        return as_crowd(env)
     if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
         raise GymwireError(f"{type(env).__name__} is not an environment: it has no {missing[0]}.")
     return modernise(env, wanted_render_mode)

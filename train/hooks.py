@@ -42,6 +42,17 @@ class HealthChecks(Hook):
                 raise Diverged
 
 
+class PunctualityLog(Hook):
+    """The figures of real-time worlds so far, for the next row of the logs."""
+
+    def __init__(self, model: Any, faults: FaultLog) -> None:
+        self._model, self._faults = model, faults
+
+    def after_updating(self) -> None:
+        for name, value in self._faults.punctuality.figures().items():
+            self._model.logger.record(f"real_time/{name}", value)
+
+
 class Checkpoints(Hook):
     """A checkpoint at the start, one every `every_s`, and one at the end."""
 

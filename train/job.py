@@ -22,12 +22,12 @@ from .config.algorithm import Algorithm
 from .config.settings import Settings
 from .config.spaces_only import SpacesOnlyEnv
 from .evaluations import Evaluations
-from .hooks import BackgroundCheckpoints, Checkpoints, HealthChecks
+from .hooks import BackgroundCheckpoints, Checkpoints, HealthChecks, PunctualityLog
 from .learners.announcer import Announcer
 from .learners.build import build_model
 from .learners.fragment_learner import FragmentLearner
 from .learners.learner import Learner
-from .learners.lock_step_learner import LockStepLearner, why_lock_step
+from .learners.lock_step_learner import LockStepLearner, refuse_lock_step, why_lock_step
 from .learners.threads import threads_for
 from .loop import Hook, Hooks, train
 from .runs.logs.fault_log import FaultLog
@@ -36,6 +36,7 @@ from .scoring import Score, Scorer
 from .signals import Stopped, StopSignals
 from .sources.even_source import EvenSource
 from .sources.free_source import FreeSource
+from .sources.mixed_source import QuotaSource
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +66,8 @@ class Job:
         # SB3 seeds the process's generators, and they are put back afterwards.
         with seeded_globally(settings.seed):
             self.algorithm.check_fit(SpacesOnlyEnv(pool.observation_space, pool.action_space))
-            env, borrows = PoolVecEnv(pool, recorder.scores.unit), self._prepare_evaluation()
-            model = build_model(self.algorithm, env, settings.normalize, settings.seed, settings.device)
-            pool.begin()
+            borrows = self._prepare_evaluation()
+            model = self._build_and_begin()
             recent = RecentObservations(pool.observe())
             self._check_masks()
             recorder.attach(model, pool, self.faults, recent)
@@ -77,6 +77,7 @@ class Job:
             evaluations, is_free = Evaluations(learner, scorer, recorder, settings), settings.pace == "free"
             hooks = [
                 HealthChecks(model, self.faults, self.signals),
+                PunctualityLog(model, self.faults),
                 evaluations.in_background() if is_free else evaluations,
                 (BackgroundCheckpoints if is_free else Checkpoints)(recorder, settings.checkpoint.every_s),
                 *more_hooks(learner),
@@ -84,12 +85,32 @@ class Job:
             try:
                 with threads_for(model, beside_workers=is_free), _gc_frozen():
                     train(learner, settings.steps, Hooks(hooks), recorder.stopwatch)
-                    pool.call(Worker.end_streams, setup=True)
-                    score = evaluations.evaluate(is_last=True)
+                    score = self._end(evaluations)
             except (Exception, Stopped) as error:
                 recorder.rescue(learner.paths(), error)
                 raise
         return JobResult(recorder.finish(score, learner.paths()), score)
+
+    def _build_and_begin(self) -> Any:
+        """The model comes first, so that nothing connects in vain, unless a crowd's first frame has to size it."""
+        settings, pool = self.settings, self.pool
+        if pool.is_crowd:
+            pool.begin(replacements_too=False)
+            pool.agents = self.recorder.stored_agents() or pool.ask_one(Worker.count_agents)
+        env = PoolVecEnv(pool, self.recorder.scores.unit)
+        model = build_model(self.algorithm, env, settings.normalize, settings.seed, settings.device)
+        if not pool.is_crowd:
+            pool.begin(replacements_too=settings.pace == "even")
+        return model
+
+    def _end(self, evaluations: Evaluations) -> Score | None:
+        """A real-time world gets actions until the last evaluation is over, and is let go at once then."""
+        if not self.settings.env.period_s:
+            self.pool.call(Worker.end_streams, setup=True)
+        score = evaluations.evaluate(is_last=True)
+        if self.settings.env.period_s:
+            self.pool.call(Worker.let_go, setup=True)
+        return score
 
     def _prepare_evaluation(self) -> bool:
         """Whether it will borrow the training envs."""
@@ -111,11 +132,11 @@ class Job:
     def _learner(self, model: Any, recent: RecentObservations) -> Learner:
         recorder, is_free = self.recorder, self.settings.pace == "free"
         if reason := why_lock_step(model, recent):
-            if is_free:
-                raise GymwireError(f"This run needs pace=even, since its replicas must step together: {reason}.")
+            refuse_lock_step(reason, self.settings, self.pool.is_crowd)
             return LockStepLearner(model, self.callbacks, reason, recent, recorder.log_episode)
         is_observed = bool(self.callbacks) or not is_stock(type(model))
-        source = (FreeSource if is_free else EvenSource)(model, self.pool, recent, recorder.stopwatch, is_observed)
+        source_class = FreeSource if is_free else QuotaSource if self.pool.is_crowd else EvenSource
+        source = source_class(model, self.pool, recent, recorder.stopwatch, is_observed)
         announcer = Announcer(model, recorder.scores.unit, recorder.log_episode)
         return FragmentLearner(model, self.callbacks, source, announcer, self.settings.traced)
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from ..envs.adapters.masks import MaskLayout
-from ..envs.env import Env, has_legal_actions
+from ..envs.env import Env, explain, has_legal_actions
 from ..envs.errors import GymwireError, IllegalAction, brief
 from ..envs.imports import guarded_by
 from ..envs.messages import Observe
@@ -85,7 +86,7 @@ class Policy:
             self._wrapped.restart(self._choose)
 
     def act(self, observe: Any, mask: Any = None) -> Any:
-        """A typed Action for a typed Observe. For a plain Gymnasium env, an action for an observation.
+        """A typed Action for a typed Observe, or for a dict of its fields. For a plain env, its own action.
 
         A masked policy asks the Env's `legal_actions`. If that depends on the episode so far, give its result as
         `mask`. For an env without it, give the env's action mask.
@@ -129,11 +130,19 @@ class Policy:
     @staticmethod
     def _own(observe: Any, schema: Schema) -> Observe:
         """The message as an instance of the Env's own class, which a program may have imported a second time."""
-        codec = schema.observes.get(getattr(observe, "observe_type", ""))
+        first, *others = schema.observes
+        is_plain = type(observe) is dict
+        tag = observe.get("observe_type", "" if others else first) if is_plain else getattr(observe, "observe_type", "")
+        codec = schema.observes.get(tag)
         if codec is None:
             names = " or ".join(codec.model.__name__ for codec in schema.observes.values())
             raise GymwireError(f"This policy acts on a {names}, not on {brief(observe)}.")
         own: Any = codec.model
+        if is_plain:
+            try:
+                return own.model_validate(observe)
+            except ValidationError as error:
+                raise GymwireError(f"This policy cannot act on {brief(observe)}. {explain(error)}") from None
         return (
             observe
             if isinstance(observe, own)

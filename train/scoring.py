@@ -103,14 +103,13 @@ class Scorer:
 
     def score(self, model: Any, is_last: bool) -> Score:
         """`is_last` if no training follows."""
-        terms = self._terms(is_last)
-        return Score(self.pool.evaluate(self._deploy(model), self.settings.eval.seeds(), terms), self.unit)
+        return self._score(self.pool.evaluate(self._deploy(model), self._seeds(), self._terms(is_last)))
 
     def score_meanwhile(self, model: Any) -> Meanwhile[Score]:
         """Of the model as it is at the first `next`. The connections are confirmed to be in step first."""
         terms = self._terms(is_last=False)
-        episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self.settings.eval.seeds(), terms)
-        return Score(episodes, self.unit)
+        episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self._seeds(), terms)
+        return self._score(episodes)
 
     def film(self, model: Any) -> bytes | None:
         """An MP4 of the first seed's episode, or None if the env does not render."""
@@ -118,7 +117,15 @@ class Scorer:
         return self.pool.call(Worker.film, *arguments, own={0: (self.settings.eval.seed,)}, setup=True)[0]
 
     def _terms(self, is_last: bool) -> EvalTerms:
-        return EvalTerms(step_limit(self.settings), self.borrows, is_last, self.settings.pace == "free")
+        agents = self.settings.eval.episodes * self.pool.is_crowd
+        return EvalTerms(step_limit(self.settings), self.borrows, is_last, self.settings.pace == "free", agents)
+
+    def _seeds(self) -> range:
+        return self.settings.eval.seeds(self.pool.agents)
+
+    def _score(self, episodes: Sequence[EvalEpisode]) -> Score:
+        """Crowds may have played more than was asked for. Their order says nothing of how they went."""
+        return Score(episodes[: self.settings.eval.episodes], self.unit)
 
     def _deploy(self, model: Any) -> Weights:
         """To actors that take one observation at a time, so that no score depends on how the replicas are grouped."""

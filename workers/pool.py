@@ -1,5 +1,6 @@
 """All the workers of a run."""
 
+import contextlib
 import copy
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -8,7 +9,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from ..envs.connections.door import Door
 from ..envs.errors import ConnectionFault, GymwireError, ProtocolError
+from ..envs.recipe import EnvRecipe
 from .acting.actor import ActorPlan, Weights
 from .acting.collector import Collected
 from .acting.eval_episodes import EvalEpisode
@@ -22,8 +25,8 @@ from .acting.validation import bad_observation
 from .batches import Batch, join
 from .hosts.base import Host, NoRoom, Placement, PoolListener, WorkerLost
 from .hosts.local_host import LocalHost
-from .hosts.session import is_private
-from .worker import Role, Worker, WorkerMethod, WorkerStatus
+from .hosts.session import is_private, node_address
+from .worker import EnvFacts, Role, Worker, WorkerMethod, WorkerStatus
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
 from .worlds.replica import Fault
@@ -52,7 +55,9 @@ class Pool:
         self, spec: ReplicaSpec, replicas: int, placement: Placement, listener: PoolListener, remote_host: Any = None
     ) -> None:
         self.replicas, self.layout = replicas, spec.layout
-        self._spec, self._placement, self._listener = spec, placement, listener
+        self._spec, self._placement, self._listener = spec._replace(replicas=replicas), placement, listener
+        # How many streams a replica counts for in a rollout. A crowd may have more or fewer at any time.
+        self.agents = 1
         self._remote_host = remote_host
         self._count = placement.count_for(replicas)
         shares = np.array_split(np.arange(replicas), max(self._count, 1))
@@ -65,22 +70,35 @@ class Pool:
         self._actor_plans: dict[Role, ActorPlan] = {}
         self._journals = [CallJournal() for _ in range(replicas)]
         self._hosts: list[Host] = []
+        self._door: Door | None = None
         try:
+            if spec.recipe.has_one_door():
+                self._open_door()
             self._hosts += (self._new_host(number, placement) for number in range(len(self.shards)))
             self.places = [host.ready() for host in self._hosts]
-            self.observation_space, self.action_space = self._set_up(range(len(self.shards)))
-            self._is_typed: bool = self.ask_one(Worker.is_typed)
+            self.observation_space, self.action_space, self._is_typed, self.is_crowd, self.published = self._start()
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerLost):
                 raise GymwireError(f"A worker was lost while it started: {error}") from None
             raise
 
-    def begin(self) -> None:
-        """Connect, and start the first episodes."""
+    @property
+    def recipe(self) -> EnvRecipe:
+        """With any messages that the outside has published."""
+        return self._spec.recipe
+
+    @property
+    def columns(self) -> int:
+        """The number of envs, as SB3 sees it."""
+        return self.replicas * self.agents
+
+    def begin(self, replacements_too: bool = True) -> None:
+        """Connect, and start the first episodes. Free streams start their own, so no replacement need wait for all."""
         self.call(Worker.begin, setup=True)
         self._spec = self._spec._replace(proven=True)
-        self._setup[Worker.begin] = ()
+        if replacements_too:
+            self._setup[Worker.begin] = ()
 
     def addresses(self, whole: bool) -> list[str]:
         """For each replica, a text that is the same as another's if they are sent to the same place."""
@@ -126,9 +144,9 @@ class Pool:
         return self.ask_one(Worker.learning_wrapper)
 
     def observe(self) -> Batch:
-        observations = join(self.call(Worker.observe, setup=True))
+        observations = join([part for part in self.call(Worker.observe, setup=True) if part is not None])
         if found := bad_observation(observations, self.observation_space):
-            raise ProtocolError(f"Replica {found.row}: {found.problem}")
+            raise ProtocolError(f"{'An agent' if self.is_crowd else f'Replica {found.row}'}: {found.problem}")
         return observations
 
     def deploy(self, role: Role, plan: ActorPlan, weights: Weights, probe: Probe) -> bool:
@@ -140,8 +158,11 @@ class Pool:
 
     def collect(self, request: FragmentRequest) -> Collected:
         """A fragment of all replicas, with the times of the average worker."""
-        fragments, times, seconds = zip(*self.call(Worker.collect, request), strict=True)
-        return Collected(Fragment.merge(fragments), TimeSpent.mean(times), [each for part in seconds for each in part])
+        return _merged(self.call(Worker.collect, request))
+
+    def collect_quota(self, request: FragmentRequest, version: int, quota: int) -> Collected:
+        """The same from crowds, each of which gives at least `quota` steps."""
+        return _merged(self.call(Worker.collect_quota, request, version, quota))
 
     def trade(self, order: Order, allowances: Sequence[int]) -> list[Delivery]:
         """With `pace=free`. Each worker has an allowance of its own."""
@@ -166,7 +187,7 @@ class Pool:
             self._exchange(Worker.confirm_pairing, (), everyone, self._silence_s, lambda _, loss: loss)
 
     def evaluate(self, weights: Weights, seeds: Sequence[int], terms: EvalTerms) -> list[EvalEpisode]:
-        dealer = SeedDealer(seeds, self.shards)
+        dealer = self._dealer(seeds)
         while shares := dealer.deal():
             dealer.take(self.call(Worker.evaluate, weights, terms, own=shares, setup=True))
         return dealer.episodes
@@ -176,7 +197,7 @@ class Pool:
     ) -> Meanwhile[list[EvalEpisode]]:
         """`confirm_pairing` and then `evaluate`, while training goes on."""
         # The learner goes on changing the arrays.
-        shared, dealer = (copy.deepcopy(weights), terms), SeedDealer(seeds, self.shards)
+        shared, dealer = (copy.deepcopy(weights), terms), self._dealer(seeds)
         while shares := dealer.deal():
             dealer.take((yield from self._meanwhile(Worker.confirm_and_evaluate, shared, shares)))
         return dealer.episodes
@@ -233,8 +254,31 @@ class Pool:
 
     def close(self) -> None:
         hosts, self._hosts = self._hosts, []
-        for host in hosts:
-            host.close()
+        with contextlib.ExitStack() as stack:
+            if self._door:
+                stack.callback(self._door.close)
+            for host in hosts:
+                host.close()
+
+    def _open_door(self) -> None:
+        self._door = self.recipe.open_door()
+        is_elsewhere = self._count and not is_private()
+        ticket = self._door.relay_from(node_address()) if is_elsewhere else self._door.ticket
+        self._spec = self._spec._replace(recipe=self.recipe.with_ticket(ticket))
+
+    def _start(self) -> EnvFacts:
+        """Where the outside publishes its messages, the first worker learns them for all."""
+        numbers = range(len(self.shards))
+        if not self.recipe.lacks_messages():
+            return self._set_up(numbers)
+        facts = self._set_up(numbers[:1])
+        self._spec = self._spec._replace(recipe=self.recipe.with_published(facts.published))
+        if numbers[1:]:
+            self._set_up(numbers[1:])
+        return facts
+
+    def _dealer(self, seeds: Sequence[int]) -> SeedDealer:
+        return SeedDealer(seeds, self.shards, self.recipe.patience_s * self.recipe.has_one_door())
 
     def _meanwhile(
         self, method: WorkerMethod, shared: tuple[Any, ...], own: Mapping[int, tuple[Any, ...]]
@@ -290,8 +334,8 @@ class Pool:
         host = self._remote_host or (SocketHost if is_private() else RayHost)
         return host(number, self.shards[number], placement, self._listener, replaces=self.generations[number] > 0)
 
-    def _set_up(self, numbers: Sequence[int]) -> Any:
-        """Start new workers. Returns the spaces of their envs."""
+    def _set_up(self, numbers: Sequence[int]) -> EnvFacts:
+        """Start new workers."""
         silence_s = max(SETUP_S, self._silence_s)
         starts = {
             number: (
@@ -300,13 +344,13 @@ class Pool:
             )
             for number in numbers
         }
-        spaces = self._exchange(Worker.start, (), starts, silence_s)[0]
+        facts = self._exchange(Worker.start, (), starts, silence_s)[0]
         for method, arguments in (
             *self._setup.items(),
             *((Worker.install, each) for each in self._actor_plans.items()),
         ):
             self._exchange(method, arguments, dict.fromkeys(numbers, ()), silence_s)
-        return spaces
+        return facts
 
     def _replace(self, number: int) -> None:
         self.generations[number] += 1
@@ -324,3 +368,8 @@ class Pool:
                     raise
         self._set_up([number])
         self._listener.listen(WorkerStatus(moved={number: self.places[number]}))
+
+
+def _merged(parts: Sequence[Collected]) -> Collected:
+    fragments, times, seconds = zip(*parts, strict=True)
+    return Collected(Fragment.merge(fragments), TimeSpent.mean(times), [each for part in seconds for each in part])

@@ -40,10 +40,11 @@ class PoolVecEnv(VecEnv):
         self._actions: Any = None
         # The pool's generations when the caller's observations were current, or None if they are not.
         self._in_step: list[int] | None = None
-        super().__init__(pool.replicas, pool.observation_space, pool.action_space)
+        super().__init__(pool.columns, pool.observation_space, pool.action_space)
         self.metadata = self.get_attr("metadata", 0)[0]
 
     def reset(self) -> VecEnvObs:
+        self._refuse_crowds()
         shares = self._by_worker(self._seeds, self._options)
         observations, infos = zip(*self.pool.call(Worker.reset, own=shares, setup=True), strict=True)
         self.reset_infos = [info for share in infos for info in share]
@@ -120,7 +121,17 @@ class PoolVecEnv(VecEnv):
         return {number: tuple(row[shard.start : shard.stop] for row in rows) for number, shard in shards}
 
     def _apply(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
-        return self.pool.on_envs(function, [range(self.num_envs)[index] for index in self._get_indices(indices)])
+        """A crowd stands for all its agents, and is asked once."""
+        replicas = [range(self.num_envs)[index] // self.pool.agents for index in self._get_indices(indices)]
+        if not self.pool.is_crowd:
+            return self.pool.on_envs(function, replicas)
+        asked = list(dict.fromkeys(replicas))
+        results = dict(zip(asked, self.pool.on_envs(function, asked), strict=True))
+        return [results[replica] for replica in replicas]
+
+    def _refuse_crowds(self) -> None:
+        if self.pool.is_crowd:
+            raise GymwireError("A world with many agents cannot be stepped as a VecEnv. Train it with gymwire train.")
 
 
 class RayVecEnv(PoolVecEnv):
@@ -144,6 +155,8 @@ class RayVecEnv(PoolVecEnv):
     ) -> None:
         recipe = recipe_for(env, **settings)
         recipe.source()
+        if recipe.period_s:
+            raise GymwireError("A VecEnv stands still during updates, and a real-time world cannot. Use gymwire train.")
         if replicas < max(workers or 1, 1):
             raise GymwireError(f"replicas={replicas} is too few: each worker needs at least one.")
         try:
@@ -159,6 +172,7 @@ class RayVecEnv(PoolVecEnv):
                 stack.enter_context(ray_session(address))
             spec = ReplicaSpec(recipe, (secrets.randbits(32) if seed is None else seed,), layout=None)
             super().__init__(stack.enter_context(contextlib.closing(Pool(spec, replicas, where, PoolListener()))), unit)
+            self._refuse_crowds()
             self._stack = stack.pop_all()
         if seed is not None:
             self.seed(seed)

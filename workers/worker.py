@@ -1,5 +1,6 @@
 """A worker: a range of replicas, and all that the learner can ask of them. It knows nothing of Ray."""
 
+import asyncio
 import contextlib
 import functools
 import random
@@ -10,10 +11,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from ..envs.adapters.real_time import Beat
+from ..envs.connections.door import Door
 from ..envs.errors import ConnectionFault, GymwireError
+from ..envs.loop import wait
+from ..envs.portal import with_portal
 from .acting.actor import Actor, ActorPlan, Weights
 from .acting.background import BackgroundCalls
-from .acting.collector import Collected, Collector
+from .acting.collector import Collected, Collector, collect_quota
+from .acting.endless_streams import CrowdStreams, EndlessStreams, streams_for
 from .acting.eval_episodes import EvalEpisode, Player
 from .acting.evaluator import EvalTerms, Evaluator
 from .acting.fragments import FragmentRequest
@@ -24,6 +30,7 @@ from .acting.scheduler import Scheduler
 from .batches import Batch
 from .worlds.calls import CallJournal, EnvCall
 from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
+from .worlds.launcher import Launcher
 from .worlds.lock_step import VectorStep, observations_of, step_together
 from .worlds.process_settings import ProcessSettings
 from .worlds.replica import Fault, Replica
@@ -54,6 +61,20 @@ class WorkerStatus(NamedTuple):
     moved: Mapping[int, str] = {}
     # Whether an Env's `legal_actions` has been seen to depend on its episode so far.
     has_stateful_mask: bool = False
+    # How punctual the requests to real-time worlds have been.
+    timings: Sequence[Beat] = ()
+
+
+class EnvFacts(NamedTuple):
+    """What only a built env shows."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    # Also where `env.id` names a function that returns a typed Env's adapter.
+    is_typed: bool
+    is_crowd: bool
+    # The messages that the outside has published, if it does.
+    published: Any
 
 
 class Worker:
@@ -62,13 +83,14 @@ class Worker:
     def __init__(self, number: int, indices: range, check: Callable[[], None]) -> None:
         self.number, self.indices, self._check = number, indices, check
         self.replicas: list[Replica] = []
-        self._simulators: list[Simulator] = []
-        self._faults: deque[Fault] = deque()
-        self._output: dict[str, str] = {}
+        self._launcher = Launcher(self._report)
+        self._door: Door | None = None
+        self._faults, self._beats = deque[Fault](), deque[Beat]()
         self._supervisor = Supervisor(indices.start, self._supervise)
         self._scheduler = Scheduler(False, self._supervisor)
         self._collector: Collector | None = None
         self._free: FreeCollector | None = None
+        self._streams: EndlessStreams | None = None
         self._background = BackgroundCalls()
         self._is_closing = False
         self._has_reward = False
@@ -76,17 +98,32 @@ class Worker:
         self._is_connected: bool | None = None
         self._process_settings = ProcessSettings()
 
-    def start(self, spec: ReplicaSpec, journals: Sequence[CallJournal] = ()) -> tuple[spaces.Space, spaces.Space]:
-        """Launch the simulators and build the envs. Typed envs do not connect yet, unless they have calls to repeat."""
+    def start(self, spec: ReplicaSpec, journals: Sequence[CallJournal] = ()) -> EnvFacts:
+        """Launch the simulators and build the envs.
+
+        Typed envs do not connect yet, unless they have calls to repeat, or the first has to learn their messages.
+        """
         self._spec, recipe = spec, spec.recipe
         self._scheduler = Scheduler(bool(recipe.typed_class() or recipe.is_threaded()), self._supervisor)
-        shared = self._launch(self.number, f"worker-{self.number}") if recipe.launch_per == "worker" else None
+        if recipe.has_one_door() and not recipe.has_ticket():
+            self._door = recipe.open_door()
+        is_shared = recipe.launch_per == "worker"
+        shared = self._launcher.launch(recipe, self.number, f"worker-{self.number}") if is_shared else None
         self.replicas = [self._replica(spec, index, shared, f"replica-{index}") for index in self.indices]
         for replica, journal in zip(self.replicas, journals, strict=False):
             replica.journal = journal
         self._evaluator = Evaluator(self.replicas, self._scheduler, self._guest_of, self._lending)
-        self._map(Replica.ready, self.replicas)
-        return self.replicas[0].env.observation_space, self.replicas[0].env.action_space
+        self._map(Replica.ready, self.replicas[:1] if recipe.lacks_messages() else self.replicas)
+        stack = self.replicas[0].ready()
+        published, self._is_crowd = stack.typed and stack.typed.env.published, stack.is_crowd
+        if recipe.lacks_messages():
+            self._spec = spec._replace(recipe=recipe.with_published(published))
+            for replica in self.replicas:
+                replica.spec = self._spec
+            self._map(Replica.ready, self.replicas)
+        return EnvFacts(
+            stack.env.observation_space, stack.env.action_space, bool(stack.typed), stack.is_crowd, published
+        )
 
     def seed_globals(self) -> None:
         """For envs that draw from the process's own generators."""
@@ -95,13 +132,18 @@ class Worker:
         np.random.seed(seed)
 
     def begin(self) -> None:
-        self._map(Replica.begin, self.replicas)
+        self._map(Replica.begin, self._starters())
 
-    def observe(self) -> Batch:
-        """What each replica's next action answers."""
+    def observe(self) -> Batch | None:
+        """What each agent's next action answers. None if this worker has no replica that is sure to have a world."""
         self._pause(self.indices)
-        self._map(Replica.begin, [replica for replica in self.replicas if replica.observation is None])
-        return observations_of(self.replicas)
+        starters = self._starters()
+        self._map(Replica.begin, [replica for replica in starters if replica.observation is None])
+        return observations_of(starters) if starters else None
+
+    def count_agents(self) -> int:
+        """In the first replica's first frame."""
+        return len(self.replicas[0].observations())
 
     def install(self, role: Role, plan: ActorPlan) -> None:
         old, new = self._actors.get(role), Actor(plan, len(self.indices))
@@ -111,7 +153,7 @@ class Worker:
             # The episodes go on.
             new.states[:] = old.states
         self._actors[role] = new
-        if role == "training" and (collector := self._collector or self._free):
+        if role == "training" and (collector := self._collector or self._streams):
             collector.actor = new
 
     def agrees(self, role: Role, weights: Weights, probe: Probe) -> bool:
@@ -125,8 +167,18 @@ class Worker:
         self._has_reward = self._has_reward or bool(collected.fragment.rewards.any())
         return collected
 
+    def collect_quota(self, request: FragmentRequest, version: int, quota: int) -> Collected:
+        """The same from crowds. `version` marks the steps that the request's weights choose."""
+        self._streams = self._streams or CrowdStreams(self.replicas, self._actors["training"], is_repeatable=True)
+        assert isinstance(self._streams, CrowdStreams)
+        self._streams.follow(request, version)
+        collected = collect_quota(self._streams, self._scheduler, quota)
+        self._has_reward = self._has_reward or bool(collected.fragment.rewards.any())
+        return collected
+
     def trade(self, order: Order, allowance: int) -> Delivery:
         """Collecting with `pace=free`, which goes on after the call."""
+        self._launcher.revive(has_begun=True)
         delivery = self._scheduler.among_jobs(self._free_collector().trade, order, allowance)
         self._has_reward = self._has_reward or bool(delivery.fragment.rewards.any())
         return delivery
@@ -174,13 +226,15 @@ class Worker:
         return self._evaluator.has_borrowed
 
     def prepare_lending(self) -> None:
-        self._evaluator.note_fingerprints()
-        self.rewind()
+        # A client may be long in coming, and must not be dropped for the sake of a new Env object.
+        if not self._spec.recipe.has_one_door():
+            self._evaluator.note_fingerprints()
+            self.rewind()
 
     def film(self, weights: Weights, max_steps: int, seed: int) -> bytes | None:
         """An MP4 of one episode, or None if the env does not render. The first replica is rebuilt for it."""
         replica, actor = self.replicas[0], self._actors["evaluation"]
-        if "rgb_array" not in replica.env.metadata.get("render_modes", ()):
+        if self._is_crowd or "rgb_array" not in replica.env.metadata.get("render_modes", ()):
             return None
         from .acting.video import VideoRecorder
 
@@ -232,10 +286,6 @@ class Worker:
         """Whether the envs wait, and their waits overlap."""
         return self._scheduler.overlapped
 
-    def is_typed(self) -> bool:
-        """Also where `env.id` names a function that returns a typed Env's adapter."""
-        return bool(self.replicas[0].ready().typed)
-
     def has_masks(self) -> bool:
         """Whether the envs say which actions are legal. Call it in an episode."""
         with contextlib.suppress(ConnectionFault):
@@ -249,7 +299,8 @@ class Worker:
         return type(typed.env).__name__ if typed and typed.schema.moves else None
 
     def has_wrappers(self) -> bool:
-        return self.replicas[0].ready().meter is not None
+        stack = self.replicas[0].ready()
+        return bool(self._spec.recipe.wrappers) if stack.is_crowd else stack.meter is not None
 
     def learning_wrapper(self) -> str | None:
         return self.replicas[0].ready().learning_wrapper()
@@ -257,7 +308,7 @@ class Worker:
     def reset(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> tuple[Batch, list[Any]]:
         self._pause(self.indices)
         self._scheduler.map(lambda row: self.replicas[row].begin(seeds[row], options[row]), range(len(self.replicas)))
-        return self.observe(), [replica.reset_info for replica in self.replicas]
+        return observations_of(self.replicas), [replica.reset_info for replica in self.replicas]
 
     def step(self, actions: Sequence[Any]) -> VectorStep | ConnectionFault:
         self._pause(self.indices, ends_episodes=True)
@@ -286,31 +337,48 @@ class Worker:
             return [replica.call(call) for replica in replicas]
 
     def status(self) -> WorkerStatus:
-        for simulator in list(self._simulators):
-            self._keep_output(simulator)
-        output, self._output = self._output, {}
         faults = [self._faults.popleft() for _ in range(len(self._faults))]
+        beats = [self._beats.popleft() for _ in range(len(self._beats))]
         self._has_reward = self._has_reward or any(
             getattr(replica.env.unwrapped, "has_reward", True) for replica in self.replicas if hasattr(replica, "env")
         )
         stack = self.replicas[0].stack if self.replicas else None
         is_stateful = bool(stack and stack.typed and stack.typed.has_stateful_mask)
-        return WorkerStatus(faults, output, self._supervisor.beats, self._has_reward, has_stateful_mask=is_stateful)
+        output, signs_of_life = self._launcher.take_output(), self._supervisor.beats
+        return WorkerStatus(faults, output, signs_of_life, self._has_reward, {}, is_stateful, beats)
+
+    def let_go(self) -> None:
+        """Close the envs. Connected ones do so all at once, since each may have last words to send."""
+        if self._free:
+            self._scheduler.among_jobs(self._free.end, False)
+
+        async def close_together(replicas: list[Replica]) -> None:
+            await asyncio.gather(*(with_portal(replica.close) for replica in replicas))
+
+        if connected := [replica for replica in self.replicas if replica.stack and replica.stack.typed]:
+            wait(close_together(connected), self._spec.recipe.deadline_s() + CANCEL_S)
+        for replica in self.replicas:
+            replica.close()
 
     def close(self) -> None:
         try:
             self._is_closing = True
             self._background.have_ended(CANCEL_S)
-            if self._free:
-                self._scheduler.among_jobs(self._free.end, False)
-            for replica in self.replicas:
-                replica.close()
+            self.let_go()
         finally:
-            self._stop_simulators(self._simulators)
+            self._launcher.stop()
+            if self._door:
+                self._door.close()
+
+    def _starters(self) -> list[Replica]:
+        """Where clients come as they like, the run begins with the first. The other replicas look for theirs later."""
+        if self._spec.recipe.has_one_door():
+            return [replica for replica in self.replicas if replica.index == 0]
+        return self.replicas
 
     def _free_collector(self) -> FreeCollector:
-        arguments = self.replicas, self._scheduler, self._actors["training"]
-        self._free = free = self._free or self._scheduler.among_jobs(FreeCollector, *arguments)
+        self._streams = self._streams or streams_for(self.replicas, self._actors["training"], self._is_crowd)
+        self._free = free = self._free or self._scheduler.among_jobs(FreeCollector, self._streams, self._scheduler)
         return free
 
     def _supervise(self) -> None:
@@ -318,6 +386,7 @@ class Worker:
         if self._is_closing:
             raise GymwireError("The worker was told to stop.")
         if self._background.have_ended():
+            self._launcher.revive(has_begun=self._spec.proven or "training" in self._actors)
             self._check()
 
     def _pause(self, indices: Iterable[int], ends_episodes: bool = False) -> None:
@@ -359,29 +428,14 @@ class Worker:
         finally:
             guest.close()
             if guest.simulator and not shared:
-                self._stop_simulators([guest.simulator])
+                self._launcher.stop(guest.simulator)
 
     def _replica(self, spec: ReplicaSpec, index: int, shared: Simulator | None, name: str) -> Replica:
-        return Replica(spec, index, shared or self._launch(index, name), self._report)
+        own = self._launcher.launch(spec.recipe, index, name) if spec.recipe.launch_per == "replica" else None
+        replica = Replica(spec, index, own or shared, self._report)
+        replica.on_beat = self._beats.append
+        return replica
 
     def _report(self, fault: Fault) -> None:
         self._faults.append(fault)
         self._supervisor.beats += 1
-
-    def _launch(self, index: int, name: str) -> Simulator | None:
-        if not self._spec.recipe.launch:
-            return None
-        self._simulators.append(Simulator(self._spec.recipe.launch, index, name))
-        return self._simulators[-1]
-
-    def _keep_output(self, simulator: Simulator) -> None:
-        if text := simulator.take_output():
-            self._output[simulator.name] = self._output.get(simulator.name, "") + text
-
-    def _stop_simulators(self, stopping: list[Simulator]) -> None:
-        self._simulators = [simulator for simulator in self._simulators if simulator not in stopping]
-        for simulator in stopping:
-            simulator.terminate()
-        for simulator in stopping:
-            simulator.stop()
-            self._keep_output(simulator)

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ..crowds.crowd import Entry, is_crowd
 from ..errors import GymwireError
 from ..spaces.arrays import is_image
 from ..spaces.schema import VECTOR
@@ -86,11 +87,26 @@ class Fitted(gymnasium.Wrapper):
         return _rebuild(self.env.action_space, iter(self._packing.unpack(action))) if self._packing else action
 
 
+class FittedCrowd(Fitted):
+    """The same for each agent of a crowd."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        entries, info = self.env.reset(seed=seed, options=options)
+        return self._fitted(entries), info
+
+    def step(self, action: Any) -> Any:
+        entries, *outcome = self.env.step({agent: self.action(chosen) for agent, chosen in action.items()})
+        return self._fitted(entries), *outcome
+
+    def _fitted(self, entries: list[Entry]) -> list[Entry]:
+        return [entry._replace(observation=self.observation(entry.observation)) for entry in entries]
+
+
 def fit(env: gymnasium.Env, layout: Layout = "stock") -> gymnasium.Env:
     """The env itself if SB3 can take its spaces, so that the common case pays nothing."""
     for space in (env.observation_space, env.action_space):
         dump_space(space)
-    fitted = Fitted(env, layout)
+    fitted = (FittedCrowd if is_crowd(env) else Fitted)(env, layout)
     return fitted if fitted.changes_anything() else env
 
 

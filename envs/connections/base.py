@@ -6,7 +6,7 @@ import difflib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from pydantic_core import from_json, to_json
 
@@ -27,7 +27,8 @@ class UnaskedFrame(ProtocolError):
     def on(cls, connection: Connection, frame: object) -> UnaskedFrame:
         return cls(
             f"{connection} sent a frame that nobody asked for: {brief(frame)}. One extra frame shifts every later "
-            "reply. Send exactly one reply per request, or override Env.connect to read a greeting."
+            "reply. Send exactly one reply per request, or override Env.connect to read a greeting. For a world that "
+            "sends frames at its own pace, set env.period_s."
         )
 
 
@@ -42,6 +43,8 @@ class Connection(ABC):
     unread: Sequence[Any] = ()
     # Whether frames wait here until they are read. If so, training reads early to find any that nobody asked for.
     queues_frames: ClassVar[bool] = True
+    # Whether all connections with the same settings reach the same world.
+    has_one_world: ClassVar[bool] = False
 
     def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
         self._connection_info = connection_info or {}
@@ -107,20 +110,31 @@ class Inbox:
             self._arrival.set_result(None)
 
 
+class Link(Protocol):
+    """The writing side of an open transport, whose payloads arrive in an inbox."""
+
+    def write(self, payload: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class JsonConnection(Connection):
     """A connection with one JSON document per frame. It takes frames in as they arrive, and so notices unasked ones."""
 
     KEYS: ClassVar[tuple[str, ...]]
+    _link: Link | None = None
 
     def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
         super().__init__(connection_info)
-        known = (*self.KEYS, "max_frame_bytes")
+        known = self._known_keys()
         # Other keys may be meant for a subclass or for the Env, so only near misses are refused.
         for key in self._connection_info.keys() - known:
             # One shared word, as in key_file and ca_file, does not make a near miss.
             cutoff = 0.85 if "_" in key else 0.65
             if nearest := difflib.get_close_matches(key, set(known) - self._connection_info.keys(), 1, cutoff):
                 raise GymwireError(f"{type(self).__name__} has no env.connection.{key}. Did you mean {nearest[0]}?")
+        if self._connection_info.get("listen") and "listen" not in known:
+            raise GymwireError(f"{type(self).__name__} cannot listen. WebSocketConnection and TcpConnection can.")
         for key in ("host", "port") if self._connection_info.get("url") else ():
             if self._connection_info.get(key) is not None:
                 raise GymwireError(
@@ -132,16 +146,22 @@ class JsonConnection(Connection):
         self._inbox = Inbox(int(limit))
         self._inbox.fail(ConnectionFault("the connection is not open"))
 
-    @abstractmethod
-    async def _open(self, inbox: Inbox) -> None: ...
+    def _known_keys(self) -> tuple[str, ...]:
+        return (*self.KEYS, "max_frame_bytes")
 
     @abstractmethod
-    def _write(self, payload: bytes) -> None: ...
+    async def _open(self, inbox: Inbox) -> Link: ...
 
     async def connect(self) -> None:
         self._inbox = Inbox(self._inbox.max_bytes)
         self.unread = self._inbox.payloads
-        await self._open(self._inbox)
+        self._link = await self._open(self._inbox)
+
+    def close(self) -> None:
+        self._inbox.fail(ConnectionFault("the connection is closed"))
+        link, self._link = self._link, None
+        if link:
+            link.close()
 
     def has_failed(self) -> bool:
         return self._inbox.failure is not None
@@ -149,7 +169,8 @@ class JsonConnection(Connection):
     async def send(self, data: Frame) -> None:
         if self._inbox.failure:
             raise self._inbox.failure
-        self._write(to_json(data))
+        assert self._link
+        self._link.write(to_json(data))
 
     async def read(self) -> Frame:
         payload = await self._inbox.get()

@@ -39,13 +39,13 @@ class Pairing:
     `reads_early`, any other is asked. An Env that `may_skip` frames decides for itself what a reply is.
     """
 
-    def __init__(self, connection: Connection, reads_early: bool, may_skip: bool) -> None:
+    def __init__(self, connection: Connection, reads_early: bool, may_skip: bool, applies: bool = True) -> None:
         self._connection, self._may_skip = connection, may_skip
         self._inbox = connection if isinstance(connection, JsonConnection) else None
         self._send, self._early = connection.send, EarlyRead(connection.read)
         connection.send, connection.read = self._counted_send, self._counted_read
         # False once it is clear that this protocol is not one frame for one request.
-        self._applies = connection.queues_frames and (bool(self._inbox) or reads_early)
+        self._applies = applies and connection.queues_frames and (bool(self._inbox) or reads_early)
         self.makes_frames_up = False
         # Reading early may have moved the world of such a connection on, so its episode must start again.
         self.has_spoilt_episode = False

@@ -1,57 +1,46 @@
 """JSON over WebSocket."""
 
-import base64
-import functools
 import logging
-import ssl
+import socket
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from picows import WSCloseCode, WSError, WSFrame, WSListener, WSMsgType, WSTransport, ws_connect
 
 from ..errors import ConnectionFault, GymwireError
-from ..redaction import redact
-from .base import Inbox, JsonConnection
+from .base import Inbox, Link
+from .listening import ListenableConnection
+from .urls import headers_of, parse_url, tls_context, without_login
+from .websocket_server import AcceptedSocket, shake_hands
 
 # Failures are raised and counted, so picows need not log each one too.
 _SILENT = logging.Logger("gymwire.websocket", logging.CRITICAL)
 _DATA = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.CONTINUATION)
 
 
-class WebSocketConnection(JsonConnection):
-    """A WebSocket client. `connection_info`: `url` (ws:// or wss://), and optionally `headers` and `ca_file`."""
+class WebSocketConnection(ListenableConnection):
+    """A WebSocket client, or with `listen` a server.
 
-    KEYS = ("url", "headers", "ca_file")
+    `connection_info`: `url` (ws:// or wss://), and for a client optionally `headers` and `ca_file`.
+    """
+
+    KEYS = ("url", "headers", "ca_file", "listen")
 
     def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
         super().__init__(connection_info)
-        self._transport: WSTransport | None = None
-        given = self._connection_info.get("url")
-        try:
-            url = urlsplit(str(given))
-            valid = url.scheme in ("ws", "wss") and url.hostname and url.port != 0
-        except ValueError:
-            url, valid = None, False
-        if not (url and valid):
-            shown = redact({"url": given})["url"]
-            advice = " In a login, write / as %2F, ? as %3F and # as %23." if "@" in str(given) else ""
-            raise GymwireError(f"env.connection.url must look like ws://HOST:PORT or wss://HOST, not {shown}.{advice}")
-        self._url = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
-        self._secure = url.scheme == "wss"
-        headers = self._connection_info.get("headers") or {}
-        if not isinstance(headers, dict) or any("\n" in f"{name}{value}".strip() for name, value in headers.items()):
-            raise GymwireError("env.connection.headers must map each header's name to a value of one line.")
-        self._headers = {name: str(value).strip() for name, value in headers.items()}
-        if url.username:
-            login = unquote(f"{url.username}:{url.password or ''}").encode()
-            self._headers.setdefault("Authorization", f"Basic {base64.b64encode(login).decode()}")
+        url = parse_url(self._connection_info, ("ws", "wss"), self.listens)
+        self._url, self._secure = without_login(url), url.scheme == "wss"
+        self._headers = headers_of(self._connection_info, url)
+        if self.listens and self._secure:
+            raise GymwireError("Gymwire does not listen with TLS. Listen at ws://, behind a proxy that serves wss://.")
+        self._listen_at("ws", url.hostname or "127.0.0.1", url.port or 0)
 
-    async def _open(self, inbox: Inbox) -> None:
+    async def _dial(self, inbox: Inbox) -> Link:
+        dialled = _DialledSocket(inbox)
         try:
-            self._transport, _ = await ws_connect(
-                lambda: _Listener(inbox),
+            dialled.transport, _ = await ws_connect(
+                lambda: dialled,
                 self._url,
-                ssl_context=_tls_context(self._connection_info.get("ca_file")) if self._secure else None,
+                ssl_context=tls_context(self._connection_info.get("ca_file")) if self._secure else None,
                 extra_headers=self._headers,
                 max_frame_size=inbox.max_bytes,
                 # A redirect would carry the headers to a host that the user did not name.
@@ -60,25 +49,32 @@ class WebSocketConnection(JsonConnection):
             )
         except WSError as error:
             raise ConnectionFault(f"the WebSocket handshake failed: {error}") from None
+        return dialled
 
-    def _write(self, payload: bytes) -> None:
-        assert self._transport
-        self._transport.send(WSMsgType.TEXT, payload)
+    async def _admit(self, client: socket.socket) -> None:
+        await shake_hands(client, self._admission)
 
-    def close(self) -> None:
-        self._inbox.fail(ConnectionFault("the connection is closed"))
-        transport, self._transport = self._transport, None
-        if transport and not transport.is_disconnected:
-            transport.send_close(WSCloseCode.OK)
-            transport.disconnect(graceful=not transport.underlying_transport.get_write_buffer_size())
+    async def _attach(self, client: socket.socket, inbox: Inbox) -> Link:
+        return await AcceptedSocket.on(client, inbox)
 
 
-class _Listener(WSListener):
-    """The receiver of one WebSocket's frames."""
+class _DialledSocket(WSListener):
+    """The client's side of one open WebSocket."""
+
+    transport: WSTransport
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._pieces = bytearray()
+
+    def write(self, payload: bytes) -> None:
+        self.transport.send(WSMsgType.TEXT, payload)
+
+    def close(self) -> None:
+        transport = self.transport
+        if not transport.is_disconnected:
+            transport.send_close(WSCloseCode.OK)
+            transport.disconnect(graceful=not transport.underlying_transport.get_write_buffer_size())
 
     def on_ws_frame(self, transport: WSTransport, frame: WSFrame) -> None:
         if frame.msg_type == WSMsgType.CLOSE:
@@ -103,11 +99,3 @@ class _Listener(WSListener):
         if sent and sent.code == WSCloseCode.MESSAGE_TOO_BIG:
             self._inbox.refuse_size()
         self._inbox.fail(ConnectionFault("the connection was dropped"))
-
-
-@functools.cache
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise GymwireError(f"Cannot read certificates from env.connection.ca_file={ca_file}: {error}") from None

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...envs.adapters.adapter import ConnectedEnv
-from ...envs.errors import ConnectionFault, GymwireError, brief
+from ...envs.adapters.adapter import TypedAdapter
+from ...envs.crowds.crowd import Entry
+from ...envs.errors import ConnectionFault, EpisodeRestarted, GymwireError, brief
 from ...envs.spaces.schema import schema_of
 from ...workers.batches import allocate, by_key, setter, take
 from ...workers.hosts.base import Placement, PoolListener
@@ -19,12 +20,14 @@ from ...workers.tracebacks import describe_bug
 from ...workers.worker import Worker
 from ...workers.worlds.isolation import WorldVerdict
 from ...workers.worlds.replica import Replica
+from ...workers.worlds.scores import Outcome
 from ...workers.worlds.spec import ReplicaSpec
 from ..cluster.worlds import SHARED_PROCESS, SHARED_WORLD
-from ..config.preflight import build_callbacks, check_device, check_workers, check_wrappers, users_code
+from ..config.preflight import build_callbacks, check_device, check_pace, check_workers, check_wrappers, users_code
 from ..config.settings import Settings
+from ..runs.logs.punctuality import Punctuality
 from .arguments import read_job
-from .display import say
+from .display import say, show_punctuality
 
 EPISODES = 3
 # An episode is left after this many steps or seconds.
@@ -47,7 +50,7 @@ class Checker:
         self._replies: list[float] = []
         self._rewarded, self._slowest_reset_s = False, 0.0
         self._spaces: Any = None
-        self._has_mask = False
+        self._has_mask = self._is_crowd = False
         self._seeds = itertools.count(settings.seed)
 
     def note(self, problem: str) -> None:
@@ -67,6 +70,8 @@ class Checker:
         with self.attempt():
             check_workers(settings, not settings.ray.address)
         with self.attempt():
+            check_pace(settings)
+        with self.attempt():
             self._check_env()
         with self.attempt():
             check_device(settings.device)
@@ -78,11 +83,13 @@ class Checker:
     def _check_algorithm(self) -> None:
         from ..config.algorithm import Algorithm
         from ..config.spaces_only import SpacesOnlyEnv
+        from ..learners.lock_step_learner import refuse_lock_step, why_lock_step
 
         algorithm = Algorithm(self.settings.algo)
         if self._spaces:
             algorithm.check_legal_actions(self.settings.env.name_if_masked())
-            algorithm.check_fit(SpacesOnlyEnv(*self._spaces))
+            model = algorithm.check_fit(SpacesOnlyEnv(*self._spaces))
+            refuse_lock_step(why_lock_step(model), self.settings, self._is_crowd)
             say(f"{algorithm.name} fits these spaces.")
         if self._has_mask and not algorithm.honours_masks:
             say(f"{algorithm.name} ignores the env's action mask. With algo=maskable_ppo, it holds.")
@@ -98,15 +105,17 @@ class Checker:
     def _check_env(self) -> None:
         with users_code("env.id"):
             typed = self.settings.env.typed_class()
-            schema = schema_of(typed) if typed else None
+            schema = schema_of(typed) if typed and not self.settings.env.lacks_messages() else None
         undeclared = schema.problems if schema else []
         if schema:
             say(schema.describe() + "\n")
         for problem in undeclared:
             self.note(problem)
         with contextlib.closing(Worker(0, range(1), lambda: None)) as worker, warnings.catch_warnings(action="ignore"):
-            recipe = self.settings.env.model_copy(update={"patience_s": MAX_S})
-            spaces = worker.start(
+            # A person may have to start the client first.
+            recipe = self.settings.env
+            recipe = recipe if recipe.has_one_door() else recipe.model_copy(update={"patience_s": MAX_S})
+            facts = worker.start(
                 ReplicaSpec(
                     recipe,
                     (self.settings.seed,),
@@ -114,13 +123,18 @@ class Checker:
                     is_masked=self._is_masked(),
                 )
             )
-            say(f"Observation space: {spaces[0]}\nAction space: {spaces[1]}")
-            self._spaces = None if undeclared else spaces
+            if facts.published is not None and (typed := recipe.with_published(facts.published).typed_class()):
+                say(schema_of(typed).describe() + "\n")
+            say(f"Observation space: {facts.observation_space}\nAction space: {facts.action_space}")
+            self._spaces, self._is_crowd = None if undeclared else facts[:2], facts.is_crowd
             with self.attempt():
                 check_wrappers(worker.learning_wrapper())
             with self.attempt():
                 self._play(worker.replicas[0])
-            for fault in worker.status().faults:
+            status, punctuality = worker.status(), Punctuality()
+            punctuality.add(status.timings)
+            show_punctuality(punctuality.figures())
+            for fault in status.faults:
                 if not any(fault.message in problem for problem in self.problems.values()):
                     self.note(f"A fault ({fault.kind}): {fault.message}")
         if recipe.replicas > 1 and not self.problems:
@@ -129,6 +143,11 @@ class Checker:
     def _check_worlds(self) -> None:
         if self.settings.env.has_own_simulators():
             say("A world for each connection: yes, since each has its own simulator")
+            return
+        if self.settings.env.listens() or getattr(self.settings.env.connection_class(), "has_one_world", False):
+            return
+        if self.settings.env.period_s:
+            say(f"A world for each connection: {WorldVerdict.REAL_TIME.value}")
             return
         env, slowest_s = self.settings.env, max([self._slowest_reset_s, *self._replies])
         timeout_s = min(max(LEAST_TIMEOUT_S, 3 * slowest_s), env.deadline_s())
@@ -157,12 +176,14 @@ class Checker:
             replica.begin()
             self._slowest_reset_s = max(self._slowest_reset_s, time.perf_counter() - asked)
             with self.attempt():
-                endings.add(ending := self._play_episode(replica))
-                outcome = replica.tally.take() or replica.tally.so_far()
-                wrapped = f" ({outcome.wrapped_reward:,.4g} through the wrappers)" * outcome.differs()
-                say(
-                    f"Episode {number + 1}: reward {outcome.reward:,.4g}{wrapped} in {outcome.length:,} steps, {ending}"
+                watched = _WatchedAgent(replica) if self._is_crowd else None
+                endings.add(ending := self._play_episode(replica, watched))
+                outcome = watched.outcome if watched else replica.tally.take() or replica.tally.so_far()
+                name = f"Episode {number + 1}" + (
+                    f" of agent {watched.agent}, one of {watched.company}" if watched else ""
                 )
+                wrapped = f" ({outcome.wrapped_reward:,.4g} through the wrappers)" * outcome.differs()
+                say(f"{name}: reward {outcome.reward:,.4g}{wrapped} in {outcome.length:,} steps, {ending}")
         if UNFINISHED in endings and not endings & {"terminated", "truncated"} and not self.settings.env.time_limit():
             self.note(ENDLESS)
         if self._replies:
@@ -170,14 +191,14 @@ class Checker:
             times = f"median {median:.3g} ms, 99% {slow:.3g} ms, slowest {slowest:.3g} ms"
             say(f"Reply times over {len(self._replies):,} steps: {times}")
         env = replica.env.unwrapped
-        if isinstance(env, ConnectedEnv):
-            if not any("nobody asked" in problem for problem in self.problems.values()):
-                env.confirm_pairing()
+        if isinstance(env, TypedAdapter):
+            if not (self.settings.env.period_s or any("nobody asked" in problem for problem in self.problems.values())):
+                env.session.confirm_pairing()
                 say("Unasked frames: none")
             if self._replies and not (env.has_reward or self._rewarded):
                 self.note('No frame had a "reward". Send one, or define reward(self, observe, action) on the Env.')
 
-    def _play_episode(self, replica: Replica) -> str:
+    def _play_episode(self, replica: Replica, watched: _WatchedAgent | None) -> str:
         started = time.monotonic()
         while replica.length < MAX_STEPS and time.monotonic() - started < MAX_S:
             self._check_observation(replica)
@@ -185,8 +206,12 @@ class Checker:
                 self._has_mask = self._has_mask or replica.has_mask()
                 action, asked = replica.random_action(next(self._seeds)), time.perf_counter()
                 reward, terminated, truncated, _ = replica.step(action)
+            except EpisodeRestarted:
+                return "truncated"
             except ConnectionFault:
                 return "cut by a fault"
+            if watched:
+                reward, terminated, truncated = watched.follow(replica.observation, terminated or truncated)
             self._replies.append(time.perf_counter() - asked)
             self._rewarded = self._rewarded or bool(reward)
             if not np.isfinite(reward):
@@ -202,11 +227,29 @@ class Checker:
         space = replica.env.observation_space
         # In the space's own dtype, as a policy gets it.
         row = allocate(space, 1)
-        setter(row)(0, replica.observation)
-        if not all(np.isfinite(part).all() for part in by_key(row).values()):
-            self.note("An observation holds NaN or infinity.")
-        elif take(row, 0) not in space:
-            self.note(f"An observation lies outside the observation space (got {brief(replica.observation)}).")
+        for observation in replica.observations():
+            setter(row)(0, observation)
+            if not all(np.isfinite(part).all() for part in by_key(row).values()):
+                self.note("An observation holds NaN or infinity.")
+            elif take(row, 0) not in space:
+                self.note(f"An observation lies outside the observation space (got {brief(observation)}).")
+
+
+class _WatchedAgent:
+    """The first agent of a crowd that has just been reset, and its episode so far."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.agent, self.company = replica.observation[0].agent, len(replica.observation)
+        self.outcome = Outcome(0, 0, 0)
+
+    def follow(self, entries: list[Entry], is_world_over: bool) -> tuple[float, bool, bool]:
+        """Its reward and endings in one turn of the world."""
+        if not (entry := next((entry for entry in entries if entry.agent == self.agent), None)):
+            return 0.0, False, is_world_over
+        seen = self.outcome.wrapped_reward + entry.reward
+        reward, length = entry.totals[:2] if entry.totals else (seen, self.outcome.length + 1)
+        self.outcome = Outcome(reward, length, seen)
+        return entry.reward, entry.terminated, entry.truncated or is_world_over
 
 
 def main(words: list[str]) -> int:

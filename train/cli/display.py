@@ -24,16 +24,16 @@ def say(text: str, error: bool = False) -> None:
 
 
 class _Saying(logging.Handler):
-    """The handler that prints what the rest of `gymwire.train` logs, with warnings on stderr."""
+    """The handler that prints what the rest of Gymwire logs, with warnings on stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), error=record.levelno >= logging.WARNING)
 
 
-_log = logging.getLogger("gymwire.train")
-_log.addHandler(_Saying())
-_log.setLevel(logging.INFO)
-_log.propagate = False
+for _log in map(logging.getLogger, ("gymwire.train", "gymwire.envs")):
+    _log.addHandler(_Saying())
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
 
 
 def report_failure(error: BaseException) -> None:
@@ -70,9 +70,19 @@ def show_summary(summary: dict[str, Any]) -> None:
     total = seconds.pop("total")
     shares = ", ".join(f"{part} {value / total:.0%}" for part, value in seconds.items() if value)
     say(f"Trained {summary['steps']:,} steps in {total:,.1f} s ({summary['steps_per_second']:,.0f} steps/s): {shares}")
+    show_punctuality(summary.get("real_time", {}))
     if summary["faults"]:
         places = ", ".join(f"{place} ({count:,})" for place, count in list(summary["faults_by_replica"].items())[:3])
         say(f"Faults: {counts_by_kind(summary['faults'])}. Most at {places}. faults.csv lists them.")
+
+
+def show_punctuality(figures: dict[str, float]) -> None:
+    if figures:
+        say(
+            f"Real time: {figures['missed_periods']:,} of {figures['periods']:,} periods passed without an action. "
+            f"An action answered a frame that was {figures['frame_age_mean_ms']:,.1f} ms old on average, "
+            f"and {figures['frame_age_max_ms']:,.1f} ms at most."
+        )
 
 
 def counts_by_kind(faults: dict[str, int]) -> str:

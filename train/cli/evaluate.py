@@ -19,10 +19,11 @@ from ..runs.folder import durable, replacing, write_json
 from ..runs.locating import name_of, policy_file
 from ..runs.logs.fault_log import FaultLog
 from ..runs.project import enter_project
+from ..runs.saved import archives
 from ..runs.saved.card import layout_of, with_secrets
 from ..runs.saved.compatibility import check_messages, check_spaces
 from ..signals import StopSignals
-from .display import say, show_table
+from .display import say, show_punctuality, show_table
 
 if TYPE_CHECKING:
     from ..scoring import Scorer
@@ -64,14 +65,14 @@ def main(words: list[str]) -> int:
                     "Episodes start from eval.seed." if key == "seed" else "Use keys under env, eval, workers or ray."
                 )
                 raise GymwireError(f"{key} cannot be changed for an evaluation. {advice}")
-        config = _for_evaluating(config, any(each.key_or_group == "env.replicas" for each in overrides))
+        agents = archives.read(file).get("agents", 1)
+        config = _for_evaluating(config, agents, any(each.key_or_group == "env.replicas" for each in overrides))
         settings = config.settings
         with users_code("env.id"):
             enter_project(settings.env, about["project"], stack)
         check_workers(settings, not settings.ray.address)
 
         from ...workers.policies.steps import is_masked
-        from ..runs.saved import archives
         from ..runs.saved.rebuilding import rebuild
         from ..scoring import Scorer
 
@@ -86,6 +87,7 @@ def main(words: list[str]) -> int:
             config, layout_of(card), faults, StopSignals(), stack, is_masked(model.policy), evaluates=True
         )
         check_spaces(card, pool)
+        pool.agents = card.get("agents", 1)
         check_wrappers(pool.learning_wrapper(), is_stored=True)
         unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)
         scorer = Scorer(pool, settings, unit, recent, borrows)
@@ -95,6 +97,7 @@ def main(words: list[str]) -> int:
         show_table(("run", "policy", "steps", "mean reward", "mean length"), [row])
         for caveat in result.caveats():
             say(caveat)
+        show_punctuality(faults.punctuality.figures())
         if output:
             write_json(output / "summary.json", {"steps": card["steps"], **result.summary(), "faults": faults.by_kind})
             say(f"Summary: {output / 'summary.json'}")
@@ -104,11 +107,11 @@ def main(words: list[str]) -> int:
         return 0 if result.mean is not None else 1
 
 
-def _for_evaluating(config: JobConfig, names_replicas: bool) -> JobConfig:
+def _for_evaluating(config: JobConfig, agents: int, names_replicas: bool) -> JobConfig:
     """The outside may be another one now, so the run's number of replicas is only a default."""
     settings = config.settings
     episodes = settings.eval.episodes or Settings.model_fields["eval"].default.episodes
-    replicas = max(min(settings.env.replicas, episodes), settings.workers.count or 0)
+    replicas = max(min(settings.env.replicas, -(-episodes // agents)), settings.workers.count or 0)
     changed = config.with_values({"eval.episodes": episodes, "env.replicas": replicas})
     changed.names_replicas = names_replicas
     return changed

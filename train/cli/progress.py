@@ -74,6 +74,9 @@ class ProgressReport(Hook):
         say(f"Training {name} on {job.settings.env.id}, in {job.recorder.folder.shown}")
         for number, (shard, place) in enumerate(zip(job.pool.shards, job.pool.places, strict=True)):
             say(f"  worker {number}: {_count(len(shard), 'replica')} on {place}")
+        if job.pool.is_crowd:
+            agents, envs = _count(job.pool.agents, "agent"), _count(model.n_envs, "env")
+            say(f"  each replica counts for {agents}, so SB3 sees {envs}")
         threads = _count(torch.get_num_threads(), "thread")
         say(f"  acting: {paths['acting']}; updates: {paths['updates']}, on {model.device} with {threads}")
         if isinstance(model, OffPolicyAlgorithm):
@@ -82,7 +85,9 @@ class ProgressReport(Hook):
             per = "transition" if model.gradient_steps < 0 or unit.value == "step" else "episode"
             say(f"  {ratio:g} updates per {per} (algo.gradient_steps={model.gradient_steps})")
         self._display = ProgressDisplay(model.num_timesteps, job.settings.steps)
-        self._started, self._has_advised = time.monotonic(), False
+        # Where the outside sets the pace or the number of worlds, there is no advice to give.
+        env = job.settings.env
+        self._started, self._has_advised = time.monotonic(), bool(env.period_s) or env.has_one_door()
         self._earlier_evaluation_s = job.recorder.stopwatch.so_far()["evaluation"]
 
     def before_collecting(self) -> None:

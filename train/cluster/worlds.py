@@ -22,14 +22,18 @@ log = logging.getLogger(__name__)
 
 def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
     """How many replicas to run with. Raises if the pool's replicas share a world."""
-    if pool.replicas == 1 or settings.env.has_own_simulators():
+    env = settings.env
+    if pool.replicas == 1 or env.has_own_simulators() or env.listens():
         return pool.replicas
-    verdict, is_connected = pool.judge_worlds(), pool.is_connected()
+    if getattr(env.connection_class(), "has_one_world", False):
+        distinct = _count_distinct(pool.addresses(whole=True))
+        if were_asked_for and distinct < pool.replicas:
+            raise GymwireError(SHARED_WORLD)
+        return distinct
+    verdict, is_connected = WorldVerdict.REAL_TIME if env.period_s else pool.judge_worlds(), pool.is_connected()
     if verdict is WorldVerdict.SHARED:
         raise GymwireError(SHARED_WORLD if is_connected else SHARED_PROCESS)
-    first_at: dict[str, int] = {}
-    repeats = (at for at, address in enumerate(pool.addresses(whole=False)) if first_at.setdefault(address, at) != at)
-    distinct = next(repeats, pool.replicas)
+    distinct = _count_distinct(pool.addresses(whole=False))
     if verdict is WorldVerdict.SEPARATE or not is_connected or distinct == pool.replicas:
         return pool.replicas
     doubt = f"Whether each connection gets a world of its own is {verdict.value}."
@@ -43,6 +47,10 @@ def safe_replicas(pool: Pool, settings: Settings, were_asked_for: bool) -> int:
 
 def evaluation_borrows(pool: Pool, settings: Settings, during_training: bool) -> bool:
     """Whether evaluation must use the training connections, since nothing shows that a second would get a new world."""
+    env = settings.env
+    # No second client is to be had, or the first would be left without actions meanwhile.
+    if env.period_s or (env.listens() and not env.has_own_simulators()):
+        return True
     if settings.eval.borrow is not None:
         return settings.eval.borrow
     if pool.is_connected():
@@ -53,3 +61,9 @@ def evaluation_borrows(pool: Pool, settings: Settings, during_training: bool) ->
     # The final evaluation closes such envs first.
     is_alone = min(map(len, pool.shards)) == 1
     return is_alone and during_training and pool.judge_process() is WorldVerdict.SHARED
+
+
+def _count_distinct(addresses: list[str]) -> int:
+    """How many there are before the first repeat."""
+    first_at: dict[str, int] = {}
+    return next((at for at, address in enumerate(addresses) if first_at.setdefault(address, at) != at), len(addresses))

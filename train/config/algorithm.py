@@ -95,13 +95,14 @@ class Algorithm:
         if env_name and not self.honours_masks:
             raise GymwireError(f"{self.name} cannot keep to {env_name}.legal_actions. Use algo=maskable_ppo.")
 
-    def check_fit(self, stand_in: SpacesOnlyEnv) -> None:
+    def check_fit(self, stand_in: SpacesOnlyEnv) -> Any:
+        """Returns a model that has not been set up."""
         if not _accepts(self.cls, stand_in):
             others = ", ".join(f"algo={cls.__name__.lower()}" for cls in _CORE if _accepts(cls, stand_in))
             raise GymwireError(f"{self.name} cannot output actions in {stand_in.action_space}. These can: {others}.")
         env = stand_in.vectorised()
         with warnings.catch_warnings(action="ignore"):
-            self.construct(env=env, **WITHOUT_SETUP, **self.arguments(env))
+            return self.construct(env=env, **WITHOUT_SETUP, **self.arguments(env))
 
     def construct(self, **arguments: Any) -> Any:
         try:

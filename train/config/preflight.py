@@ -8,8 +8,11 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
+
 from ...envs.adapters.fitting import Layout, fit
 from ...envs.children import split_command
+from ...envs.crowds.crowd import is_crowd
 from ...envs.errors import GymwireError
 from ...envs.imports import NotFound, instantiate
 from ...envs.spaces.schema import schema_of
@@ -27,15 +30,18 @@ def preflight(settings: Settings, here: bool = True) -> Algorithm:
     """The cheap checks come first, before torch is imported. `here` is False for a job that will be submitted."""
     on_this_machine = here and not (settings.ray.address or inside_ray_job())
     check_workers(settings, on_this_machine)
+    check_pace(settings)
     found = check_env(settings.env, on_this_machine, settings.layout())
 
+    from ..learners.lock_step_learner import refuse_lock_step, why_lock_step
     from .algorithm import Algorithm
     from .spaces_only import SpacesOnlyEnv
 
     algorithm = Algorithm(settings.algo)
     algorithm.check_legal_actions(settings.env.name_if_masked())
     if found:
-        algorithm.check_fit(SpacesOnlyEnv(*found))
+        model = algorithm.check_fit(SpacesOnlyEnv(found.observation_space, found.action_space))
+        refuse_lock_step(why_lock_step(model), settings, is_crowd(found))
     if here:
         check_device(settings.device)
     return algorithm
@@ -61,11 +67,16 @@ def check_workers(settings: Settings, on_this_machine: bool) -> None:
             )
 
 
-def check_env(env: EnvSettings, on_this_machine: bool = True, layout: Layout = "stock") -> tuple[Any, Any] | None:
-    """The spaces that the policy will have, unless only a connection can tell."""
+def check_pace(settings: Settings) -> None:
+    if settings.env.period_s and settings.pace == "even":
+        raise GymwireError("With pace=even the replicas wait for updates, and a real-time world cannot. Use pace=free.")
+
+
+def check_env(env: EnvSettings, on_this_machine: bool = True, layout: Layout = "stock") -> gymnasium.Env | None:
+    """A closed env with the spaces that the policy will have, unless only a connection can tell them."""
     with users_code("env.id"):
         typed = env.typed_class()
-        problems = schema_of(typed).problems if typed else []
+        problems = schema_of(typed).problems if typed and not env.lacks_messages() else []
     env.check_connection()
     if problems:
         raise GymwireError("\n".join(problems))
@@ -74,10 +85,12 @@ def check_env(env: EnvSettings, on_this_machine: bool = True, layout: Layout = "
     if env.is_threaded() or not (typed or on_this_machine):
         return None
     with users_code("The env"), warnings.catch_warnings(action="ignore"):
+        if env.lacks_messages():
+            env.typed_env(port=1 if env.launch else None)
+            return None
         built = env.build(port=1 if env.launch else None)
         with contextlib.closing(built):
-            fitted = fit(built, layout)
-            return fitted.observation_space, fitted.action_space
+            return fit(built, layout)
 
 
 def check_wrappers(learning_wrapper: str | None, is_stored: bool = False) -> None:

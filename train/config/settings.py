@@ -1,9 +1,9 @@
 """Every setting, with its type, default and meaning."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticUndefined
 
 from ...envs.adapters.fitting import Layout
@@ -45,8 +45,9 @@ class EvalSettings(Section):
         default=None, description="evaluate on the training connections (null: where a second might share a world)"
     )
 
-    def seeds(self) -> range:
-        return range(self.seed, self.seed + self.episodes)
+    def seeds(self, agents: int = 1) -> range:
+        """A world's agents are often seeded with the numbers that follow its own, so those are left out."""
+        return range(self.seed, self.seed + self.episodes, agents)
 
 
 class CheckpointSettings(Section):
@@ -66,8 +67,9 @@ class Settings(Section):
     steps: int = Field(default=100_000, ge=1, description="environment steps to train for, in whole rollouts")
     seed: int = Field(default=0, ge=0, lt=2**32, description="seeds the policy, the replicas and their exploration")
     normalize: bool = Field(default=False, description="normalise observations and rewards, as SB3's VecNormalize does")
-    pace: Literal["even", "free"] = Field(
-        default="even", description="even: repeatable, with as many steps from each replica; free: nobody waits"
+    pace: Literal["even", "free"] | None = Field(
+        default=None,
+        description="even: repeatable; free: nobody waits (null: even, but free in real time and for others' clients)",
     )
     device: str = Field(default="auto", description="the learner's device: auto, cpu, cuda or cuda:N")
     traced: bool = Field(
@@ -88,6 +90,12 @@ class Settings(Section):
         if device.rstrip("0123456789").removesuffix(":") not in kinds:
             raise ValueError(f"there is no such device. {suggest(device, kinds)}".removesuffix("."))
         return device
+
+    @model_validator(mode="after")
+    def _choose_pace(self) -> Self:
+        env = self.env
+        self.pace = self.pace or ("free" if env.period_s or (env.asks_to_listen() and not env.launch) else "even")
+        return self
 
     def layout(self) -> Layout:
         """Whether the observations go to one of SB3's networks that may have a CNN, or to the user's choice."""

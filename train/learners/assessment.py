@@ -128,6 +128,7 @@ def assess_recurrent(model: OnPolicyAlgorithm, rollout: Rollout) -> Assessment:
 
     # By [actor or critic, hidden or cell, layer, replica or row, unit].
     states = _stacked(internals.last_lstm_states)
+    states = torch.nn.functional.pad(states, (0, 0, 0, max(rollout.stream_limit - states.shape[3], 0)))
     before, after = states.new_empty(2, *states.shape[:3], len(seen), states.shape[4])
     starts, actions = tensor(seen.episode_starts().astype(np.float32)), tensor(seen.actions).float()
     actions = actions.reshape(len(seen), -1) if model.action_space.shape else actions

@@ -17,13 +17,17 @@ from ...workers.libraries import is_stock
 from ...workers.policies.probing import RecentObservations, own_way_of_acting
 from ...workers.vec_env import PoolVecEnv
 from ...workers.worker import Worker
+from ..config.settings import Settings
 from .announcer import LogEpisode
 from .learner import Learner
 from .replay_buffers import cut_all_episodes
 
 
-def why_lock_step(model: Any, recent: RecentObservations) -> str | None:
-    """Why a model must step a VecEnv itself and cannot take fragments, if that is so."""
+def why_lock_step(model: Any, recent: RecentObservations | None = None) -> str | None:
+    """Why a model must step a VecEnv itself and cannot take fragments, if that is so.
+
+    Without observations, only what shows before the model is set up.
+    """
     cls = type(model)
     if isinstance(model, OnPolicyAlgorithm):
         methods = ("collect_rollouts", *ON_POLICY_STEP_METHODS)
@@ -44,7 +48,15 @@ def why_lock_step(model: Any, recent: RecentObservations) -> str | None:
         env = env.venv
     if getattr(model, "optimize_memory_usage", False):
         return "with optimize_memory_usage, the buffer has no place for the last observation before a fault"
-    return own_way_of_acting(model, recent.rows())
+    return recent and own_way_of_acting(model, recent.rows())
+
+
+def refuse_lock_step(reason: str | None, settings: Settings, is_crowd: bool) -> None:
+    if reason and (is_crowd or settings.env.period_s):
+        world = "A world with many agents" if is_crowd else "A real-time world"
+        raise GymwireError(f"{world} cannot be trained by an algorithm whose envs must step together: {reason}.")
+    if reason and settings.pace == "free":
+        raise GymwireError(f"This run needs pace=even, since its replicas must step together: {reason}.")
 
 
 class LockStepLearner(Learner):

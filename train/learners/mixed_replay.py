@@ -44,7 +44,7 @@ class MixedReplayWriter(ReplayWriter):
         self._longest_run = min(LONGEST_HER_RUN, buffer.buffer_size // 2) if is_her else LONGEST_RUN
         self._rows: list[tuple[Transitions, list[int]]] = []
         # The open run of each replica, and the fraction of a copy that its earlier runs have left over.
-        self._runs, self._owed = defaultdict[int, list[_Step]](list), [0.0] * replicas
+        self._runs, self._owed = defaultdict[int, list[_Step]](list), defaultdict[int, float](float)
         self._columns = [deque[_Step]() for _ in range(replicas)]
         # A heap of how many steps each column has been given, and its number.
         self._lengths = [(0, column) for column in range(replicas)]
@@ -98,7 +98,7 @@ class MixedReplayWriter(ReplayWriter):
     def _close_run(self, replica: int) -> None:
         if run := self._runs.pop(replica, None):
             run[-1] = self._as_last(run[-1])
-            copies, self._owed[replica] = divmod(self._owed[replica] + self._copies[replica], 1)
+            copies, self._owed[replica] = divmod(self._owed[replica] + self._copies[replica % len(self._copies)], 1)
             for _ in range(int(copies)):
                 length, column = self._lengths[0]
                 heapq.heapreplace(self._lengths, (length + len(run), column))

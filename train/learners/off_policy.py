@@ -15,7 +15,7 @@ from ...workers.batches import Batch, take
 from ...workers.internals.sb3_internals import AlgorithmInternals, keep_one_action_noise, replace_methods
 from ...workers.libraries import extends_contrib, is_stock
 from ..sources.fragment_source import FragmentSource
-from ..sources.free_source import FreeSource
+from ..sources.mixed_source import MixedSource
 from ..sources.rollout import Rollout
 from .announcer import Announcer
 from .mixed_replay import MixedReplayWriter
@@ -119,7 +119,7 @@ class ReplayFiller:
         self._writer.finish()
 
     def _writer_for(self, buffer: Any) -> ReplayWriter:
-        is_mixed = isinstance(self._source, FreeSource)
+        is_mixed = isinstance(self._source, MixedSource)
         return MixedReplayWriter(buffer, self._model.n_envs) if is_mixed else ReplayWriter(buffer)
 
     def _fetch(self, steps: int, first_step: int, learning_starts: int) -> Iterator[_FetchedStep]:

@@ -72,6 +72,7 @@ class RunRecorder:
             model.logger.record(key, value, tuple(excluded))
         self.scores.unit.settle()
         faults.on_fault = lambda fault: self.logs.fault(model.num_timesteps, fault)
+        vars(faults.punctuality).update(self._state.get("punctuality", {}))
         faults.by_kind.update(self._state.get("faults", {}))
         faults.by_place.update(self._state.get("faults_by_replica", {}))
         (self.folder.path / "summary.json").unlink(missing_ok=True)
@@ -79,11 +80,15 @@ class RunRecorder:
             faults.on_fault(fault)
         self.folder.describe(self._stored.text)
 
+    def stored_agents(self) -> int | None:
+        """The agents of a crowd that a resumed run's buffers are sized for."""
+        return archives.read(self._resumed).get("agents") if self._resumed else None
+
     def close(self) -> None:
         self._closing.close()
 
     def log_episode(self, step: int, episode: Episode) -> None:
-        self.logs.episode(step, episode.stream, self.scores.unit.score(episode.outcome), episode.outcome)
+        self.logs.episode(step, episode.replica, self.scores.unit.score(episode.outcome), episode.outcome)
 
     def confirm_pairing(self) -> None:
         if self._confirmed_at != self._model.num_timesteps:
@@ -153,6 +158,7 @@ class RunRecorder:
             "scores_are": "the wrappers' reward" if self.scores.unit.is_wrappers() else "the env's reward",
             "best_mean_reward": self._best.score(),
             **self._fault_counts(),
+            **({"real_time": figures} if (figures := self._faults.punctuality.figures()) else {}),
             "seconds": self.stopwatch.summary(),
             **paths,
         }
@@ -189,6 +195,7 @@ class RunRecorder:
         if not all(parameter.isfinite().all() for parameter in self._model.policy.parameters()):
             raise Diverged
         state = {"seconds": self.stopwatch.so_far(), **self.scores.state(), **self._fault_counts()}
+        state |= {"punctuality": vars(self._faults.punctuality)} if self._settings.env.period_s else {}
         try:
             self.folder.amend(env_pays=self.scores.unit.env_pays)
             self._save(checkpoint, self._card, state | {"logs": self.logs.mark()})
@@ -241,7 +248,9 @@ class RunRecorder:
     def _open_logs(self, steps: int, state: dict[str, Any]) -> None:
         """Cut back to a checkpoint's step count and job state."""
         mark = Mark(steps, sum(state.get("faults", {}).values()), state.get("logs", {}))
-        self.logs = Logs(self.folder.path, self._pool.shards, mark, self._model, self._has_wrappers)
+        self.logs = Logs(
+            self.folder.path, self._pool.shards, mark, self._model, self._has_wrappers, self._pool.is_crowd
+        )
 
     def _restate_scores(self, own: float | None) -> None:
         self.folder.amend(env_pays=True)

@@ -96,7 +96,9 @@ class FragmentSource(ABC):
 
 
 def _scale_rewards(rollout: Rollout, normalizer: VecNormalize) -> None:
-    """By the spread of each replica's discounted return."""
+    """By the spread of each stream's discounted return."""
+    if (more := rollout.stream_limit - len(normalizer.returns)) > 0:
+        normalizer.returns = np.pad(normalizer.returns, (0, more))
     rewards, returns = rollout.raw.rewards, normalizer.returns
     discounts, scaled = ~rollout.raw.episode_starts() * normalizer.gamma, np.empty_like(rewards)
     for replicas, rows in rollout.turns():

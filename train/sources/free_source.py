@@ -1,26 +1,24 @@
 """`pace=free`: whichever steps are finished first, from replicas that go on while the learner updates."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from ...workers.acting.fragments import FragmentRequest
+from ...workers.acting.fragments import Fragment, FragmentRequest
 from ...workers.acting.free_collector import Order
 from ...workers.acting.scheduler import TimeSpent
-from ...workers.batches import take
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.policies.probing import ActingStyle
 from ...workers.worker import Worker
-from .backlog import Backlog
-from .fragment_source import FragmentSource
-from .rollout import MixedRollout
+from .mixed_source import MixedSource
 from .shares import Allowances, ReplicaWeights
 
 # The steps for each replica that an off-policy run may be ahead of its learner, however short its rollouts are.
 LEAST_LEAD = 4
+# The same for a real-time world, whose further steps would be lost.
+REAL_TIME_LEAD = 1024
 # The bounds of one round's wait for more steps.
 SHORTEST_WAIT_S, LONGEST_WAIT_S = 0.0005, 0.25
 # Replies come one by one, so actors answer few rows at a time.
@@ -29,7 +27,7 @@ FEW_ROWS = 8
 LARGE_NETWORK = 100_000
 
 
-class FreeSource(FragmentSource):
+class FreeSource(MixedSource):
     """A source that keeps the workers collecting, up to one rollout beyond the one that is being fetched.
 
     So the steps of a rollout were chosen by the learner's weights, or by those before the last update.
@@ -37,9 +35,8 @@ class FreeSource(FragmentSource):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._backlog, self._allowances = Backlog(), Allowances(self._pool.shards)
+        self._allowances = Allowances(self._pool.shards)
         self._weights = ReplicaWeights(self._pool.replicas)
-        self._version = 0
         # The steps that came lately in rounds that waited, and how long those took.
         self._recent_steps = self._recent_s = 0.0
 
@@ -47,24 +44,16 @@ class FreeSource(FragmentSource):
         self._trade(Order(None, self._version, 0), 0)
 
     def _acting_style(self) -> ActingStyle:
+        if self._pool.is_crowd:
+            return super()._acting_style()
         rows, gathers = len(self._pool.shards[0]), self._pool.ask_one(Worker.overlaps)
         if gathers:
             size = sum(parameter.numel() for parameter in self._model.policy.parameters())
             rows = min(rows, FEW_ROWS if size < LARGE_NETWORK else 1)
         return ActingStyle(rows, True, isinstance(self._model, OnPolicyAlgorithm), gathers)
 
-    def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> MixedRollout:
-        replicas = self._pool.replicas
-        self._start_statistics()
-        self._version += 1
-        self._fill_backlog(self._request(steps, first_step, random_chances), steps * replicas)
-        raw = self._backlog.take_oldest(steps * replicas).split_before(np.arange(replicas) * steps)
-        self._recent.add(take(raw.observations, slice(None, None, steps)))
-        # The log-probabilities are the workers' own, so nothing has to be scaled as they scaled it.
-        self._add_to_statistics(raw.observations)
-        rollout = MixedRollout(raw, self._as_seen(raw), replicas, self._weights.after(raw.streams()))
-        self._log_lag(self._version - rollout.versions)
-        return rollout
+    def _weigh(self, raw: Fragment) -> np.ndarray:
+        return self._weights.after(raw.streams() % self._pool.replicas)
 
     def _fill_backlog(self, request: FragmentRequest, wanted: int) -> None:
         """The first round publishes the weights, and does not wait."""
@@ -92,8 +81,9 @@ class FreeSource(FragmentSource):
 
     def _limit(self, wanted: int) -> int:
         """How many steps may be begun and not yet fetched."""
-        model, replicas = self._model, self._pool.replicas
-        lead = wanted if isinstance(model, OnPolicyAlgorithm) else max(wanted, LEAST_LEAD * replicas)
+        model, replicas = self._model, self._pool.columns
+        least_lead = REAL_TIME_LEAD if self._pool.recipe.period_s else LEAST_LEAD
+        lead = wanted if isinstance(model, OnPolicyAlgorithm) else max(wanted, least_lead * replicas)
         # Near the end there is room for one step of each replica that may never come, and no more.
         rollouts_left = max(-((model.num_timesteps - AlgorithmInternals(model).total_steps) // wanted), 1)
         return min(wanted + lead, rollouts_left * wanted + replicas)
@@ -102,8 +92,3 @@ class FreeSource(FragmentSource):
         """The workers' time overlaps the learner's, so only the learner's wait is split as theirs is."""
         self.record.add(waited_s, times)
         self._stopwatch.add({part: waited_s * seconds / sum(times) for part, seconds in times._asdict().items()})
-
-    def _log_lag(self, lags: np.ndarray) -> None:
-        logger = self._model.logger
-        logger.record_mean("rollout/lag_mean", lags.mean().item())
-        logger.record("rollout/lag_max", max(int(lags.max()), logger.name_to_value.get("rollout/lag_max", 0)))

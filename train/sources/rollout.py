@@ -29,6 +29,8 @@ class Rollout:
     def __init__(self, raw: Fragment, seen: Fragment, columns: int) -> None:
         self.raw, self.seen, self.columns = raw, seen, columns
         self.steps = len(raw) // columns
+        # Above the number of every stream in it. With crowds, that may be more than there are columns.
+        self.stream_limit = max(segment.stream for segment in raw.segments) + 1
         self.actions, self.raw_rewards = self.by_step(raw.actions), self.by_step(raw.rewards)
         # As the algorithm learns from them.
         self.rewards = self.raw_rewards.copy()
@@ -119,7 +121,7 @@ class Rollout:
 
 
 class MixedRollout(Rollout):
-    """A rollout of `pace=free`. The replicas' steps lie end to end, and fill the columns one after another.
+    """A rollout of `pace=free`, or of crowds. The streams' steps lie end to end, and fill one column after another.
 
     No segment may cross from one column into the next. `weights` has, for each replica, how much one of its steps
     must count for all replicas to count alike.
@@ -131,7 +133,7 @@ class MixedRollout(Rollout):
         self.versions, self.log_probs = (self.by_step(raw.behaviour[name]) for name in ("version", "log_prob"))
         self._stream_of_row = raw.streams()
         self.streams = self.by_step(self._stream_of_row)
-        self.replica_weights, self.weights = weights, weights[self.streams]
+        self.replica_weights, self.weights = weights, weights[self.streams % len(weights)]
         self.breaks = self.dones.copy()
         self.breaks[:-1] |= self.streams[:-1] != self.streams[1:]
 
@@ -147,7 +149,7 @@ class MixedRollout(Rollout):
 
     def infos(self, step: int) -> list[dict[str, Any]]:
         infos = super().infos(step)
-        for info, replica in zip(infos, self.streams[step].tolist(), strict=True):
+        for info, replica in zip(infos, (self.streams[step] % len(self.replica_weights)).tolist(), strict=True):
             info.setdefault("replica", replica)
         return infos
 

@@ -28,7 +28,7 @@ class Allowances:
         # What each may have begun by now, and not delivered.
         self._held = [0] * len(shards)
         self._given = list(self._held)
-        # The steps in flight of each worker whose last delivery was empty, though it had some.
+        # The steps in flight of each worker whose last delivery was empty, though it had some or could have.
         self._stalled: dict[int, int] = {}
 
     def share_out(self, total: int) -> list[int]:
@@ -41,7 +41,9 @@ class Allowances:
         for worker, in_flight in self._stalled.items() if 0 in self._given else ():
             due[worker] = min(due[worker], in_flight)
         spare = max(total - sum(held), 0)
-        for worker in sorted(range(len(due)), key=lambda worker: held[worker] / due[worker]):
+        for worker in sorted(
+            range(len(due)), key=lambda worker: held[worker] / due[worker] if due[worker] else math.inf
+        ):
             self._given[worker] = min(due[worker], held[worker] + spare)
             spare -= max(self._given[worker] - held[worker], 0)
         return self._given
@@ -52,7 +54,8 @@ class Allowances:
             max(given - count, delivery.in_flight)
             for given, count, delivery in zip(self._given, counts, deliveries, strict=True)
         ]
-        self._stalled = {at: each.in_flight for at, each in enumerate(deliveries) if each.in_flight and not counts[at]}
+        empty = ((at, each.in_flight) for at, each in enumerate(deliveries) if not counts[at])
+        self._stalled = {at: in_flight for at, in_flight in empty if in_flight or self._given[at]}
         memory = 2 * self._total
         self._shares = [
             (share * memory + count) / (memory + sum(counts)) for share, count in zip(self._shares, counts, strict=True)
@@ -70,4 +73,6 @@ class ReplicaWeights:
         replicas = len(self._counts)
         self._counts *= math.exp(-len(streams) / (replicas * MEMORY_STEPS))
         self._counts += np.bincount(streams, minlength=replicas)
-        return np.minimum((self._counts.mean() + PRIOR_STEPS) / (self._counts + PRIOR_STEPS), MAX_WEIGHT)
+        # A replica that has no client is not a slow one.
+        mean = self._counts[self._counts >= 1].mean()
+        return np.minimum((mean + PRIOR_STEPS) / (self._counts + PRIOR_STEPS), MAX_WEIGHT)

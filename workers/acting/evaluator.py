@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..worlds.isolation import fingerprint
-from ..worlds.replica import OutOfPatience, Replica
+from ..worlds.replica import OutOfPatience, Replica, Vacant
 from .actor import Actor
+from .crowd_player import CrowdPlayer
 from .eval_episodes import EvalEpisode, Player
 from .jobs import ReplicaJob
 from .scheduler import Scheduler
@@ -26,6 +27,8 @@ class EvalTerms(NamedTuple):
     is_last: bool = False
     # Whether a replica that has run out of patience just leaves its seeds unplayed.
     outlives_replicas: bool = False
+    # For crowds, the most agents that are scored on one seed. 0 for other worlds.
+    agents: int = 0
 
 
 class Evaluator:
@@ -46,6 +49,7 @@ class Evaluator:
         self.has_borrowed = False
         # The rows whose outside has turned one more connection away. It is not asked again.
         self._full: set[int] = set()
+        self._crowd_players: dict[int, CrowdPlayer] = {}
         # By row, how such an env answered some moves before training, if it does so repeatably.
         self._fingerprints: dict[int, bytes] = {}
 
@@ -68,7 +72,8 @@ class Evaluator:
             self._scheduler.map(lambda row: self._retire(self._replicas[row]), range(len(self._replicas)))
         # Envs that never wait gain nothing from taking turns, and may share the process's random generators.
         for rows in [list(seeds)] if self._scheduler.overlapped else [[row] for row in seeds]:
-            self._scheduler.run({row: self._play(row, seeds[row], actor, terms, episodes) for row in rows}, actor.act)
+            jobs = {row: self._play(row, seeds[row], actor, terms, episodes) for row in rows}
+            self._scheduler.run(jobs, self._act_in_crowds if terms.agents else actor.act)
         return episodes
 
     def _play(
@@ -78,15 +83,28 @@ class Evaluator:
         try:
             with contextlib.ExitStack() as lease:
                 replica = self._untouched(row, terms, lease)
-                player = Player(replica, actor, row, terms.max_steps, not self._scheduler.overlapped)
+                lease.enter_context(replica.impatient())
+                is_alone = not self._scheduler.overlapped
+                player = Player(replica, actor, row, terms.max_steps, is_alone)
+                if terms.agents:
+                    player = CrowdPlayer(replica, actor, terms.max_steps, is_alone, terms.agents)
+                    self._crowd_players[row] = player
                 yield from player.play(seeds, episodes)
-        except OutOfPatience:
-            if not terms.outlives_replicas:
+        except OutOfPatience as error:
+            if not (terms.outlives_replicas or isinstance(error, Vacant)):
                 raise
+
+    def _act_in_crowds(self, rows: list[int]) -> None:
+        for row in rows:
+            self._crowd_players[row].act()
 
     def _untouched(self, row: int, terms: EvalTerms, lease: contextlib.ExitStack) -> Replica:
         replica = self._replicas[row]
         if terms.is_last and replica.first_reset_s is None:
+            lease.enter_context(self._lending(row))
+            if replica.spec.recipe.period_s:
+                # Nothing else would give the world an action.
+                lease.callback(replica.close)
             return replica
         if not (terms.borrows or row in self._full):
             guest = lease.enter_context(self._guest_of(replica))

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from ..worlds.replica import Replica
 from .actor import Noise
+from .seat import Seat
 
 
 class Exploration:
@@ -20,7 +21,7 @@ class Exploration:
     meanwhile, on another thread, so the replica's own cannot be put in its place.
     """
 
-    def __init__(self, replica: Replica, is_repeatable: bool) -> None:
+    def __init__(self, replica: Replica | Seat, is_repeatable: bool) -> None:
         self._replica, self._is_repeatable = replica, is_repeatable
         self._held: np.ndarray | None = None
         # The learner's ActionNoise, and this stream's copy, which has a state of its own as a random walk has.
@@ -80,4 +81,4 @@ class Exploration:
     def _copy_of(self, pickled: bytes | None) -> Any:
         noise: Any = pickle.loads(pickled) if pickled else None
         # SB3's VectorizedActionNoise holds one for each env.
-        return noise.noises[self._replica.index] if hasattr(noise, "noises") else noise
+        return noise.noises[self._replica.index % len(noise.noises)] if hasattr(noise, "noises") else noise

@@ -33,7 +33,10 @@ class FragmentRequest(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Consecutive real steps of one stream, within one episode as the algorithm sees it."""
+    """Consecutive real steps of one stream, within one episode as the algorithm sees it.
+
+    A stream's number is its replica's, plus the number of replicas for each seat before its own in a crowd.
+    """
 
     stream: int
     length: int
@@ -47,7 +50,7 @@ class Episode(NamedTuple):
     """An episode of the env's own that ended by itself, with this row of a fragment."""
 
     row: int
-    stream: int
+    replica: int
     outcome: Outcome
 
 

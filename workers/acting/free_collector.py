@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
+import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from ...envs.errors import GymwireError
 from ...envs.loop import wait
-from ..worlds.replica import OutOfPatience, Replica
-from .actor import Actor
+from ..worlds.replica import OutOfPatience, Vacant
+from .endless_streams import EndlessStreams
 from .fragments import Fragment, FragmentRequest
 from .jobs import JobsInTurn, OverlappedJobs, ReplicaJob
 from .scheduler import Scheduler, TimeSpent
-from .segment_writer import EndlessSegmentWriter, hand_over, mark_behaviour
-from .step_table import StepTable
-from .stream import stream
 
 
 class Order(NamedTuple):
@@ -43,13 +41,11 @@ class Delivery(NamedTuple):
 class FreeCollector:
     """The maker of a worker's fragments with `pace=free`. Use it `among_jobs` only."""
 
-    def __init__(self, replicas: Sequence[Replica], scheduler: Scheduler, actor: Actor) -> None:
-        self.actor, self._scheduler, self._table = actor, scheduler, StepTable(actor.plan)
-        self._writers = [EndlessSegmentWriter(replica, row, self._table) for row, replica in enumerate(replicas)]
+    def __init__(self, streams: EndlessStreams, scheduler: Scheduler) -> None:
+        self._streams, self._replicas, self._scheduler = streams, streams.replicas, scheduler
         self._jobs = scheduler.new_jobs(self._act)
-        self._version: int | None = None
-        # The steps that have been begun and not delivered.
-        self._begun = 0
+        # The steps that have been begun and not delivered, and how many may be.
+        self._begun = self._allowance = 0
         # The rows that evaluation has, and those whose connection is being listened to.
         self._lent, self._confirming = set[int](), set[int]()
         self._disturbed: set[int] = set()
@@ -59,21 +55,20 @@ class FreeCollector:
 
     def trade(self, order: Order, allowance: int) -> Delivery:
         """Begin steps until `allowance` of them are undelivered. Whatever this delivers counts against it for good."""
-        jobs, rows = self._jobs, range(len(self._writers))
+        jobs, streams, rows = self._jobs, self._streams, range(len(self._replicas))
         if order.request:
-            self.actor.load(order.request.weights)
-            self._version = order.version
-            for writer in self._writers:
-                writer.follow(self.actor, order.request)
+            streams.follow(order.request, order.version)
         self._start(rows)
-        jobs.allowance = max(allowance - self._begun, 0)
+        self._allowance = allowance
+        self._limit_jobs()
         jobs.go_on(order.wait_s)
         if jobs.failure:
             raise jobs.failure
 
-        self._exhausted = {row: error for row, error in self._exhausted.items() if not self._writers[row].slots}
-        fragment = hand_over(self._writers, self._table, self.actor, is_marked=True)
-        self._begun = sum(writer.is_in_flight for writer in self._writers)
+        self._exhausted = {row: error for row, error in self._exhausted.items() if not streams.has_steps(row)}
+        fragment = streams.hand_over()
+        self._begun = streams.count_in_flight()
+        self._allowance -= len(fragment)
         before, self._clocks = self._clocks, self._read_clocks()
         spent = (now - then for now, then in zip(self._clocks, before, strict=True))
         exhaustion = self._exhausted[0] if len(self._exhausted) == len(rows) else None
@@ -96,10 +91,12 @@ class FreeCollector:
         """Each stream falls silent once, and goes on without waiting for the others."""
 
         def confirm(row: int) -> None:
-            self._confirm(row, self._writers[row].replica.is_seen_in_step)
+            self._confirm(row, self._replicas[row].is_seen_in_step)
             self._start([row])
 
-        self._scheduler.map(confirm, range(len(self._writers)))
+        # A real-time world's frames answer no request.
+        if not self._streams.never_waits:
+            self._scheduler.map(confirm, range(len(self._replicas)))
 
     @contextlib.contextmanager
     def lending(self, row: int) -> Iterator[None]:
@@ -110,6 +107,8 @@ class FreeCollector:
             yield
         finally:
             self._lent.remove(row)
+            if self._streams.never_waits and self._jobs.allowance:
+                self._start([row])
 
     def end(self, is_gentle: bool) -> None:
         """A replica that does not answer soon, or at once unless it `is_gentle`, loses its episode."""
@@ -119,35 +118,38 @@ class FreeCollector:
 
     def _start(self, rows: Collection[int]) -> None:
         # A new worker has no weights until the learner has noticed it.
-        if self._version is None or self._jobs.failure:
+        if self._streams.version is None or self._jobs.failure:
             return
         for row in rows:
             if not (row in self._jobs or row in self._lent or row in self._confirming):
                 if row in self._disturbed:
                     self._disturbed.remove(row)
-                    self._writers[row].replica.abandon()
-                self._jobs.start(row, self._job(self._writers[row]))
+                    self._replicas[row].abandon()
+                self._jobs.start(row, self._job(row))
 
-    def _job(self, writer: EndlessSegmentWriter) -> ReplicaJob:
+    def _job(self, row: int) -> ReplicaJob:
+        replica = self._replicas[row]
         try:
-            yield from stream(writer.replica, self.actor, writer.row, writer)
+            with replica.impatient():
+                yield from self._streams.job(row)
         except asyncio.CancelledError:
-            writer.replica.close()
+            replica.close()
             raise
+        except Vacant:
+            # The next trade lets it look for a client again.
+            self._exhausted.pop(row, None)
         except OutOfPatience as error:
             # Where envs take turns, each new try would hold up the others.
             if not self._scheduler.overlapped:
                 raise
-            self._exhausted[writer.row] = self._scheduler.supervisor.blame(writer.row, error)
-        finally:
-            writer.leave()
+            self._exhausted[row] = self._scheduler.supervisor.blame(row, error)
 
     def _act(self, rows: list[int]) -> None:
-        self.actor.act(rows)
-        self._begun += len(rows)
-        mark_behaviour(self._writers, rows, self._table, self.actor, self._version or 0)
-        for row in rows:
-            self._writers[row].is_in_flight = True
+        self._begun += self._streams.act(rows, max(self._allowance - self._begun, 0))
+        self._limit_jobs()
+
+    def _limit_jobs(self) -> None:
+        self._jobs.allowance = sys.maxsize if self._streams.never_waits else max(self._allowance - self._begun, 0)
 
     def _confirm(self, row: int, give_up: Callable[[], bool] | None = None) -> None:
         while row in self._confirming:
@@ -158,7 +160,7 @@ class FreeCollector:
         try:
             self._jobs.stop([row], give_up)
             if row not in self._jobs:
-                self._writers[row].replica.confirm_pairing()
+                self._replicas[row].confirm_pairing()
         finally:
             self._confirming.remove(row)
 

@@ -17,7 +17,7 @@ from ...envs.portal import await_here, with_portal
 from ..tracebacks import describe_bug
 
 ReplicaJob = Generator[None]
-Act = Callable[[list[int]], None]
+Act = Callable[[list[int]], object]
 
 # When the jobs are stopped, a request that is under way gets this long, so that its connection can still be checked.
 DRAIN_S = 5

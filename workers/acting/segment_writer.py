@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..worlds.scores import Outcome
 from .actor import Actor
 from .exploration import Exploration
 from .fragments import BEHAVIOUR, Ending, Episode, Fragment, FragmentRequest, Segment
+from .seat import Seat
 from .step_table import StepTable
 from .validation import refuse_bad_values
 
@@ -36,7 +37,7 @@ class _EndedSegment(NamedTuple):
 class SegmentWriter:
     """A stream's consumer that keeps its steps, as segments."""
 
-    def __init__(self, replica: Replica, row: int, table: StepTable, is_repeatable: bool = True) -> None:
+    def __init__(self, replica: Replica | Seat, row: int, table: StepTable, is_repeatable: bool = True) -> None:
         self.replica, self.row, self._table = replica, row, table
         self._exploration = Exploration(replica, is_repeatable)
         self._opening: _Opening | None = None
@@ -66,23 +67,23 @@ class SegmentWriter:
         self.slot = self._table.add(replica.observation)
         if self._step == self._steps and not self._goes_on():
             return False
-        self._actor.noise[self.row] = self._noise[self._step]
+        self.noise = self._noise[self._step]
         return True
 
-    def choose(self, action: Any) -> Any:
+    def choose(self, action: Any, row: int) -> Any:
         if self._random_chances:
             action = self._exploration.perturb(action, self._actor.plan.action_space, self._random_chances[self._step])
         self._table.actions[self.slot] = action
         if self._is_masked:
-            self._table.masks[self.slot] = self._actor.masks[self.row]
+            self._table.masks[self.slot] = self._actor.masks[row]
         return action
 
-    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> None:
         self._step += 1
         self.slots.append(self.slot)
         self.rewards.append(reward)
         if self._with_infos:
-            self.infos.append(copy.deepcopy(info) if info else {})
+            self.infos.append(copy.deepcopy(dict(info)) if info else {})
         if terminated or truncated:
             success = None if info.get("is_success") is None else bool(info["is_success"])
             last_slot = self._table.add(self.replica.observation)
@@ -120,6 +121,7 @@ class SegmentWriter:
     def _open_segment(self) -> None:
         replica, actor = self.replica, self._actor
         if replica.observation is None:
+            assert isinstance(replica, Replica)
             replica.begin()
         state = actor.states[self.row].copy() if replica.length and actor.plan.state_width else None
         self._opening = _Opening(len(self.slots), not replica.length, state)
@@ -137,10 +139,10 @@ class EndlessSegmentWriter(SegmentWriter):
     It makes no segment without steps.
     """
 
-    def __init__(self, replica: Replica, row: int, table: StepTable) -> None:
+    def __init__(self, replica: Replica | Seat, row: int, table: StepTable, is_repeatable: bool = False) -> None:
         self._followed: tuple[Actor, int] | None = None
         self.is_in_flight = False
-        super().__init__(replica, row, table, is_repeatable=False)
+        super().__init__(replica, row, table, is_repeatable)
 
     def follow(self, actor: Actor, request: FragmentRequest) -> None:
         if self._followed != (actor, request.steps):
@@ -151,7 +153,7 @@ class EndlessSegmentWriter(SegmentWriter):
             self._first_step = request.first_step
             self._exploration.follow(request.action_noise)
 
-    def add_step(self, reward: float, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> None:
         self.is_in_flight = False
         SegmentWriter.add_step(self, reward, terminated, truncated, info)
 
@@ -180,8 +182,31 @@ class EndlessSegmentWriter(SegmentWriter):
         return True
 
 
+class RealTimeWriter(EndlessSegmentWriter):
+    """An endless writer whose stream acts on when no more steps are wanted. Those leave a gap, as a fault does."""
+
+    # Of the step that is being taken.
+    is_kept = True
+    _follows_gap = False
+
+    def add_step(self, reward: float, terminated: bool, truncated: bool, info: Mapping[str, Any]) -> None:
+        self._follows_gap = not self.is_kept
+        if self.is_kept:
+            super().add_step(reward, terminated, truncated, info)
+            return
+        self.lose_step()
+        if terminated or truncated:
+            self.replica.observation = None
+            self._take_outcome()
+
+    def _open_segment(self) -> None:
+        super()._open_segment()
+        if self._follows_gap:
+            self._opening = _Opening(len(self.slots), starts_episode=True)
+
+
 def mark_behaviour(
-    writers: Sequence[SegmentWriter], rows: list[int], table: StepTable, actor: Actor, version: int
+    writers: Sequence[SegmentWriter], rows: Iterable[int], table: StepTable, actor: Actor, version: int
 ) -> None:
     """Note what the actor has just given these rows beside their actions."""
     behaviour, log_prob, value = table.behaviour, actor.log_probs.item, actor.values.item
@@ -189,7 +214,9 @@ def mark_behaviour(
         behaviour[writers[row].slot] = version, log_prob(row), value(row)
 
 
-def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, is_marked: bool = False) -> Fragment:
+def hand_over(
+    writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, replicas: int, is_marked: bool = False
+) -> Fragment:
     """All the steps so far, with their behaviour if each `is_marked`. The writers and the table then lack them."""
     ended, episodes, slots, rewards, infos = [], [], [], [], []
     for writer in writers:
@@ -198,7 +225,9 @@ def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, 
             # An outcome that only a reset has shown waits for a step to go with.
             continue
         ended += writer.ended
-        episodes += (Episode(len(slots) + step, writer.replica.index, outcome) for step, outcome in writer.outcomes)
+        episodes += (
+            Episode(len(slots) + step, writer.replica.index % replicas, outcome) for step, outcome in writer.outcomes
+        )
         slots += writer.slots
         rewards += writer.rewards
         infos += writer.infos
@@ -221,5 +250,5 @@ def hand_over(writers: Sequence[SegmentWriter], table: StepTable, actor: Actor, 
         behaviour=np.array([table.behaviour[slot] for slot in slots], BEHAVIOUR) if is_marked else None,
     )
     table.release(slots + lasts)
-    refuse_bad_values(fragment, actor.plan.observation_space)
+    refuse_bad_values(fragment, actor.plan.observation_space, replicas)
     return fragment

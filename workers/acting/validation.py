@@ -33,11 +33,11 @@ def bad_observation(batch: Batch, whole: spaces.Space) -> BadObservation | None:
     return None
 
 
-def refuse_bad_values(fragment: Fragment, space: spaces.Space) -> None:
+def refuse_bad_values(fragment: Fragment, space: spaces.Space, replicas: int) -> None:
     """Once per fragment, since a check at each step would cost more than a cheap env does."""
     if not (is_finite := np.isfinite(fragment.rewards)).all():
-        raise ProtocolError(f"Replica {fragment.streams()[is_finite.argmin()]}: a reward is not finite.")
+        raise ProtocolError(f"Replica {fragment.streams()[is_finite.argmin()] % replicas}: a reward is not finite.")
     if found := bad_observation(fragment.observations, space):
-        raise ProtocolError(f"Replica {fragment.streams()[found.row]}: {found.problem}")
+        raise ProtocolError(f"Replica {fragment.streams()[found.row] % replicas}: {found.problem}")
     if found := bad_observation(fragment.last_observations, space):
-        raise ProtocolError(f"Replica {fragment.segments[found.row].stream}: {found.problem}")
+        raise ProtocolError(f"Replica {fragment.segments[found.row].stream % replicas}: {found.problem}")

@@ -10,7 +10,7 @@ from ..worker import Worker, WorkerMethod, WorkerStatus
 
 POLL_S = 0.2
 # The calls that come so often that they are pickled in the quick way, which cannot carry a user's class.
-COLLECTING = Worker.collect, Worker.trade
+COLLECTING = Worker.collect, Worker.collect_quota, Worker.trade
 
 
 class Placement(BaseModel):

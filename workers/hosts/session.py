@@ -49,6 +49,13 @@ def is_private() -> bool:
     return _is_private
 
 
+def node_address() -> str:
+    """Where the other nodes of the cluster reach this machine."""
+    import ray
+
+    return ray.util.get_node_ip_address()
+
+
 def short_temp_root() -> str:
     """A socket's path may not pass 107 bytes, which a long TMPDIR would break."""
     return tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"

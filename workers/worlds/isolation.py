@@ -36,6 +36,7 @@ class WorldVerdict(Enum):
     DISTURBED = "unknown, since another replica changes an episode, perhaps only through a shared random generator"
     UNKNOWN = "unknown, since an episode does not repeat from its seed"
     STILL = "unknown, since the first frames of an episode are all the same"
+    REAL_TIME = "unknown, since no episode repeats in real time"
     CUT = "unknown, since faults cut the test, or one replica cannot step while the others wait"
 
 
@@ -71,7 +72,7 @@ class Move(NamedTuple):
                 raise
             replica.close()
             return MoveResult(stalled=True)
-        digest = _digest(replica.tally.meter.latest if replica.tally.meter else (replica.observation, reward))
+        digest = _digest(replica.tally.meter.latest if replica.tally.meter else (*replica.observations(), reward))
         if terminated or truncated:
             replica.begin(self.seed)
         return MoveResult(digest, bool(terminated or truncated))
@@ -93,7 +94,7 @@ def fingerprint(replica: Replica) -> bytes | None:
     for move in (Move(True, 0), *(Move(False, step) for step in range(STEPS))):
         if not (result := move.make(replica)):
             return None
-        seen += result.digest + _digest((replica.observation, result.ended))
+        seen += result.digest + _digest((*replica.observations(), result.ended))
     return seen
 
 

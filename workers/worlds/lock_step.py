@@ -28,10 +28,11 @@ class VectorStep(NamedTuple):
 
 
 def observations_of(replicas: Sequence[Replica]) -> Batch:
-    batch = allocate(replicas[0].env.observation_space, len(replicas))
+    observations = [observation for replica in replicas for observation in replica.observations()]
+    batch = allocate(replicas[0].env.observation_space, len(observations))
     store = setter(batch)
-    for row, replica in enumerate(replicas):
-        store(row, replica.observation)
+    for row, observation in enumerate(observations):
+        store(row, observation)
     return batch
 
 

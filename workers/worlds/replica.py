@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ...envs.adapters.real_time import Beat, RealTimeEnv
 from ...envs.connections.pairing import QUIET_S
-from ...envs.errors import ConnectionFault, GymwireError
+from ...envs.crowds.crowd import asked
+from ...envs.errors import ConnectionFault, EpisodeRestarted, GymwireError, NoClient, ProtocolError
 from ...envs.loop import deadline, wait
 from ..batches import allocate, each
 from .calls import CallJournal, EnvCall
@@ -24,6 +27,7 @@ from .tally import EpisodeTally
 FIRST_CONTACT_S = 3
 FIRST_CONTACT_TRIES = 3
 LONGEST_PAUSE_S = 2
+_ONE_CLIENT_EACH = " Each replica needs a client. If the program connects once, set env.launch_per=replica."
 NO_MASK = (
     "The policy needs to know which actions are legal, and the env does not say. Define legal_actions(self, observe) "
     'on a typed Env. Give a plain one action_masks(), or an "action_mask" in every info.'
@@ -32,6 +36,10 @@ NO_MASK = (
 
 class OutOfPatience(GymwireError):
     """A replica has made no step for `env.patience_s`. It may be tried again, and then raises this at each fault."""
+
+
+class Vacant(OutOfPatience):
+    """A replica that was told not to wait for a client has none."""
 
 
 class Fault(NamedTuple):
@@ -46,7 +54,8 @@ class Replica:
     """One of a run's envs, rebuilt or reconnected after each fault.
 
     `observation` is what the next action answers, or None between episodes. `length` counts the steps of the
-    episode that the algorithm sees, which wrappers may end before the env's own.
+    episode that the algorithm sees, which wrappers may end before the env's own. In a crowd, the observation is a list
+    of entries, and an action is one for each agent that they ask.
     """
 
     env: gymnasium.Env
@@ -59,13 +68,17 @@ class Replica:
         self.journal = CallJournal()
         self.observation: Any = None
         self.reset_info: dict[str, Any] = {}
-        self._info: dict[str, Any] = {}
+        self._info: Mapping[str, Any] = {}
         self.length = 0
         self.tally = EpisodeTally()
         self.incarnation = 0
         # How long the first reset took, once there has been one.
         self.first_reset_s: float | None = None
+        # Is told how punctual each request to a real-time world was.
+        self.on_beat: Callable[[Beat], None] = lambda _: None
         self._has_worked = spec.proven
+        self._listens, self._takes_strangers = spec.recipe.listens(), spec.recipe.has_one_door()
+        self._awaits_client = True
         self._failures, self._failing_since = 0, 0.0
         # Set while a replica that has reset after a fault waits to be asked for its next step.
         self._idle_since: float | None = None
@@ -100,6 +113,9 @@ class Replica:
             self._skip_idle_time(self._idle_since)
         try:
             self.observation, reward, terminated, truncated, info = self.env.step(action)
+        except EpisodeRestarted as restart:
+            self._restarted(restart.is_whole)
+            raise
         except ConnectionFault as fault:
             self._failed(fault)
             raise
@@ -110,29 +126,43 @@ class Replica:
         self.tally.add(reward, terminated or truncated)
         return reward, terminated, truncated, info
 
+    def observations(self) -> list[Any]:
+        """The latest observation of each agent that has one."""
+        return [entry.observation for entry in self.observation] if self.ready().is_crowd else [self.observation]
+
     def has_mask(self) -> bool:
+        if self.ready().is_crowd:
+            return any("action_mask" in entry.info for entry in self.observation)
         return self._given_mask() is not None
 
     def mask(self) -> np.ndarray:
         """Which actions are legal now. After a `ConnectionFault` there is no episode."""
-        if (given := self._given_mask()) is None:
+        return self.fit_mask(self._given_mask(), self.observation)
+
+    def fit_mask(self, given: Any, observation: Any) -> np.ndarray:
+        if given is None:
             raise GymwireError(NO_MASK)
-        return self.ready().mask_layout.fit(given, self.observation)
+        return self.ready().mask_layout.fit(given, observation)
 
     def random_action(self, seed: int) -> Any:
         """A legal one, where the env says which those are."""
-        space = self.ready().spare_action_space
-        space.seed(seed)
-        action = space.sample()
-        if isinstance(space, spaces.Box):
-            return action
-        # A mask that nothing can use is an error only where a policy needs it.
-        with contextlib.nullcontext() if self.spec.is_masked else contextlib.suppress(GymwireError):
-            picks = self.ready().mask_layout.sample(self.mask(), np.random.default_rng(seed))
-            return (
-                picks[0] if isinstance(space, spaces.Discrete) else np.array(picks, space.dtype).reshape(action.shape)
+        if not self.ready().is_crowd:
+            return self._random_action(seed, self.mask)
+        return {
+            entry.agent: self._random_action(
+                seed + place, functools.partial(self.fit_mask, entry.info.get("action_mask"), entry.observation)
             )
-        return action
+            for place, entry in enumerate(asked(self.observation))
+        }
+
+    @contextlib.contextmanager
+    def impatient(self) -> Iterator[None]:
+        """Meanwhile it raises `Vacant` where it would wait for some client to connect."""
+        self._awaits_client = False
+        try:
+            yield
+        finally:
+            self._awaits_client = True
 
     def abandon(self) -> None:
         """Give up the episode. The next one starts from a new seed."""
@@ -153,11 +183,11 @@ class Replica:
 
     def confirm_pairing(self, quiet_s: float = QUIET_S) -> bool:
         """False if the other side has hung up, so that nobody can tell."""
-        return not (self.stack and self.stack.typed) or self.stack.typed.confirm_pairing(quiet_s)
+        return not (self.stack and self.stack.typed) or self.stack.typed.session.confirm_pairing(quiet_s)
 
     def is_seen_in_step(self) -> bool:
         """The same without waiting, for one that is in the middle of a request."""
-        return not (self.stack and self.stack.typed) or self.stack.typed.is_seen_in_step()
+        return not (self.stack and self.stack.typed) or self.stack.typed.session.is_seen_in_step()
 
     def is_admitted(self, timeout_s: float) -> bool:
         """Whether one try at connecting gets a first frame. A server that is full hangs up, objects or stays silent."""
@@ -198,6 +228,29 @@ class Replica:
         if stack:
             stack.close()
 
+    def _random_action(self, seed: int, mask: Callable[[], np.ndarray]) -> Any:
+        space = self.ready().spare_action_space
+        space.seed(seed)
+        action = space.sample()
+        if isinstance(space, spaces.Box):
+            return action
+        # A mask that nothing can use is an error only where a policy needs it.
+        with contextlib.nullcontext() if self.spec.is_masked else contextlib.suppress(GymwireError):
+            picks = self.ready().mask_layout.sample(mask(), np.random.default_rng(seed))
+            return (
+                picks[0] if isinstance(space, spaces.Discrete) else np.array(picks, space.dtype).reshape(action.shape)
+            )
+        return action
+
+    def _restarted(self, is_whole: bool) -> None:
+        if is_whole:
+            self.tally.end()
+            self.observation = None
+        else:
+            self.abandon()
+            # The world's new episode has begun, and a seed would begin yet another.
+            self._seed = None
+
     def _given_mask(self) -> Any:
         try:
             return self.ready().given_mask(self._info)
@@ -217,7 +270,8 @@ class Replica:
             meter.is_cut = False
         if self.first_reset_s is None:
             self.first_reset_s = time.monotonic() - started
-            each(_check_shape, allocate(self.env.observation_space), self.observation)
+            for observation in self.observations():
+                each(_check_shape, allocate(self.env.observation_space), observation)
 
     def _reset_stack(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self._built().is_used = True
@@ -236,6 +290,8 @@ class Replica:
 
     def _use(self, stack: EnvStack) -> None:
         self.stack, self.env, self.tally.meter = stack, stack.env, stack.meter
+        if isinstance(stack.typed, RealTimeEnv):
+            stack.typed.on_beat = lambda beat: self.on_beat(beat)
 
     def _repeat_calls(self) -> None:
         if not (self.stack and self.journal.calls):
@@ -279,9 +335,17 @@ class Replica:
                 return attempt()
             except ConnectionFault as fault:
                 self._failed(fault)
+            except ProtocolError as error:
+                if not self._takes_strangers or (
+                    self.stack and self.stack.typed and self.stack.typed.session.has_begun
+                ):
+                    raise
+                self.close()
+                self._failed(ConnectionFault(f"a client was sent away at its first frame. {error}", "stray"))
 
     def _recover(self) -> None:
-        if self._failures > 1:
+        # Waiting for a client is a pause in itself.
+        if self._failures > 1 and not self._listens:
             booting = self.simulator and not self.simulator.has_answered
             wait(asyncio.sleep(min(0.01 * 2 ** min(self._failures, 10), 0.1 if booting else LONGEST_PAUSE_S)))
         simulator = self.simulator
@@ -309,7 +373,8 @@ class Replica:
             # Nothing says that a plain env can reconnect, so it is built again. So is one that may lack its calls.
             self.close()
         booting = simulator is not None and not simulator.has_answered and fault.kind in ("unreachable", "dropped")
-        if not booting:
+        is_vacant = isinstance(fault, NoClient)
+        if not (booting or is_vacant):
             self._report(Fault(fault.kind, f"replica {self.index}", str(fault)))
         # Waiting for the first contact must not shift the seeds, or they would depend on timing.
         if self._has_worked:
@@ -317,11 +382,14 @@ class Replica:
 
         failing_s = now - self._failing_since
         words = f" {simulator.last_words()}" if simulator else ""
-        if self._has_worked:
+        if self._takes_strangers:
+            self._wait_for_strangers(fault, failing_s)
+        elif self._has_worked:
             if failing_s > recipe.patience_s:
                 raise OutOfPatience(f"No step for {failing_s:.0f} s (env.patience_s). The last fault: {fault}.{words}")
-        elif booting:
+        elif booting or is_vacant:
             if failing_s > recipe.launch_timeout_s:
+                words += _ONE_CLIENT_EACH * (is_vacant and recipe.launch_per == "worker")
                 raise GymwireError(
                     f"env.launch has not answered in {failing_s:.0f} s (env.launch_timeout_s): {fault}.{words}"
                 )
@@ -333,10 +401,21 @@ class Replica:
                 advice += " If it serves one connection at a time, set env.replicas=1."
             raise GymwireError(f"No first frame: {fault}. {advice}")
 
+    def _wait_for_strangers(self, fault: ConnectionFault, failing_s: float) -> None:
+        recipe = self.spec.recipe
+        if recipe.launch and not self._has_worked and failing_s > recipe.launch_timeout_s:
+            raise OutOfPatience(
+                f"No first frame in {failing_s:.0f} s (env.launch_timeout_s): {fault}.{_ONE_CLIENT_EACH}"
+            )
+        if failing_s > recipe.patience_s:
+            raise OutOfPatience(f"No step for {failing_s:.0f} s (env.patience_s): {fault}.")
+        if not self._awaits_client:
+            raise Vacant(str(fault))
+
 
 def _hand_over(giver: EnvStack, taker: EnvStack) -> None:
     assert giver.typed and taker.typed
-    taker.typed.take_connection(giver.typed)
+    taker.typed.session.take_over(giver.typed.session)
 
 
 def _check_shape(expected: np.ndarray, observed: Any) -> None:

@@ -15,6 +15,8 @@ class Outcome(NamedTuple):
     wrapped_reward: float
     # Whether this env has paid anything so far, in this episode or an earlier one.
     env_pays: bool = True
+    # In a world with many.
+    agent: str | None = None
 
     def differs(self) -> bool:
         return not math.isclose(self.reward, self.wrapped_reward, rel_tol=1e-6, abs_tol=1e-9)

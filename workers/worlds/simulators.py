@@ -7,9 +7,11 @@ import subprocess
 import tempfile
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ...envs.children import Child, split_command
+from ...envs.connections.door import Door
 from ...envs.recipe import fill
 from .ports import PortReservation
 
@@ -19,10 +21,15 @@ LAST_WORDS_BYTES = 2000
 
 
 class Simulator:
-    """One command, restarted on a new port if it dies or hangs. Its output is kept until the learner takes it."""
+    """One command, restarted on a new port if it dies or hangs. Its output is kept until the learner takes it.
 
-    def __init__(self, command: str | list[Any], index: int, name: str) -> None:
-        self.name = name
+    For a command that dials its port, `open_door` listens there first.
+    """
+
+    def __init__(
+        self, command: str | list[Any], index: int, name: str, open_door: Callable[[int], Door] | None = None
+    ) -> None:
+        self.name, self._open_door = name, open_door
         self._command, self._index = split_command(command), index
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._taken = self._freed = 0
@@ -31,14 +38,14 @@ class Simulator:
         self._start()
 
     def _start(self) -> None:
-        reservation = PortReservation()
-        try:
+        with contextlib.ExitStack() as held:
+            reservation = PortReservation()
+            held.callback(reservation.release)
+            if self._open_door:
+                held.callback(self._open_door(reservation.port).close)
             command = fill(self._command, self._index, reservation.port)
             self._child = Child(command, stdin=subprocess.DEVNULL, stdout=self._output, stderr=subprocess.STDOUT)
-        except BaseException:
-            reservation.release()
-            raise
-        self._reservation, self.port = reservation, reservation.port
+            self._port_hold, self.port = held.pop_all(), reservation.port
         self.has_answered, self.started_at = False, time.monotonic()
 
     def exit_code(self) -> int | None:
@@ -47,9 +54,8 @@ class Simulator:
     def restart(self) -> None:
         self._child.stop()
         # Replicas tell a restart by the port, so the old one is held until the new one is chosen.
-        old = self._reservation
-        self._start()
-        old.release()
+        with self._port_hold:
+            self._start()
 
     def terminate(self) -> None:
         """Ask it to end, without waiting."""
@@ -57,7 +63,7 @@ class Simulator:
 
     def stop(self) -> None:
         self._child.stop()
-        self._reservation.release()
+        self._port_hold.close()
 
     def take_output(self) -> str:
         """The whole lines written since the last call, so that a secret is never split between two."""

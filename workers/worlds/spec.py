@@ -19,6 +19,8 @@ class ReplicaSpec(NamedTuple):
     render_mode: str | None = None
     # Whether the policy keeps to the env's mask, so that no other action may be sent for any purpose.
     is_masked: bool = False
+    # How many the whole run has.
+    replicas: int = 1
 
     def for_evaluation(self) -> ReplicaSpec:
         return self._replace(recipe=self.recipe.for_evaluation())

@@ -6,17 +6,19 @@ import functools
 import gc
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium
 
-from ...envs.adapters.adapter import ConnectedEnv
+from ...envs.adapters.adapter import TypedAdapter
 from ...envs.adapters.fitting import fit
 from ...envs.adapters.masks import MaskLayout
 from ...envs.adapters.threaded import Threaded
 from ...envs.adapters.wrappers import layers, learns_statistics
+from ...envs.crowds.crowd import is_crowd
+from ...envs.crowds.wrapped import WrappedCrowd
 from .masks import MaskGuard, mask_method
 from .meter import EpisodeMeter
 from .spec import ReplicaSpec
@@ -31,9 +33,11 @@ class EnvStack:
     # With everything around it, and with only the user's wrappers.
     env: gymnasium.Env
     wrapped: gymnasium.Env
-    meter: EpisodeMeter | None
+    # A crowd's masks and totals come with its entries, so it has no meter and no method for masks.
+    is_crowd: bool
+    meter: EpisodeMeter | None = None
     _inmost: gymnasium.Env
-    _mask_method: Callable[[], Any] | None
+    _mask_method: Callable[[], Any] | None = None
 
     def __init__(self, spec: ReplicaSpec, index: int, port: int | None) -> None:
         self.port = port
@@ -41,10 +45,12 @@ class EnvStack:
         def build() -> gymnasium.Env:
             bare = spec.recipe.build_bare(index, port, spec.render_mode)
             self.wrapped = spec.recipe.wrap(bare)
-            self._mask_method = mask_method(self.wrapped)
-            if spec.is_masked and not isinstance(bare.unwrapped, ConnectedEnv):
-                MaskGuard.install(self.wrapped, bare)
-            self.meter, self._inmost = EpisodeMeter.inside(self.wrapped, bare), bare.unwrapped
+            self._inmost, self.is_crowd = bare.unwrapped, is_crowd(bare)
+            if not self.is_crowd:
+                self._mask_method = mask_method(self.wrapped)
+                if spec.is_masked and not isinstance(self._inmost, TypedAdapter):
+                    MaskGuard.install(self.wrapped, bare)
+                self.meter = EpisodeMeter.inside(self.wrapped, bare)
             return self.wrapped
 
         self._thread = Threaded(build, spec.recipe.deadline_s()) if spec.recipe.is_threaded() else None
@@ -52,9 +58,9 @@ class EnvStack:
         self.env = fit(env, spec.layout) if spec.layout else env
         # False until it has had the calls that were made on the env before it.
         self.is_used = False
-        self.typed = self._inmost if isinstance(self._inmost, ConnectedEnv) else None
+        self.typed = self._inmost if isinstance(self._inmost, TypedAdapter) else None
         if self.typed:
-            self.typed.reads_early = True
+            self.typed.session.reads_early, self.typed.session.awaits_client = True, False
             if index == 0 and spec.recipe.name_if_masked():
                 self.typed.compare_legal_actions_with(spec.recipe.unconnected_env)
 
@@ -71,7 +77,7 @@ class EnvStack:
         """A copy, to draw from without moving the env's own generator."""
         return copy.deepcopy(self.env.action_space)
 
-    def given_mask(self, info: dict[str, Any] | None) -> Any:
+    def given_mask(self, info: Mapping[str, Any] | None) -> Any:
         """The mask of legal actions as the env gives it, by a method or in its latest info. None if it gives none."""
         if method := self._mask_method:
             return self.run(lambda _: method())
@@ -83,7 +89,7 @@ class EnvStack:
 
     def is_separable(self) -> bool:
         """Whether a new env could go on with this one's connection."""
-        return bool(self.typed and self.typed.is_separable)
+        return bool(self.typed and self.typed.session.is_separable)
 
     def is_connected(self) -> bool:
         """Whether its world is known to be outside the process. A plain env need not say so, but may hold a socket."""
@@ -107,7 +113,8 @@ class EnvStack:
 
     def learning_wrapper(self) -> str | None:
         """The name of a wrapper whose observations depend on statistics of earlier episodes, if there is one."""
-        wrappers = [layer for layer in layers(self.wrapped) if isinstance(layer, gymnasium.Wrapper)]
+        outermost = self.wrapped.specimen if isinstance(self.wrapped, WrappedCrowd) else self.wrapped
+        wrappers = [layer for layer in layers(outermost) if isinstance(layer, gymnasium.Wrapper)]
         return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)
 
 

@@ -22,8 +22,12 @@ class EpisodeTally:
         self._actions += 1
         self._was_ended = ended
         if self.meter.closed if self.meter and self.meter.has_stepped else ended:
-            self.outcome = self.so_far()
-            self.discard()
+            self.end()
+
+    def end(self) -> None:
+        """The episode has ended with the latest step."""
+        self.outcome = self.so_far()
+        self.discard()
 
     @contextlib.contextmanager
     def resetting(self) -> Iterator[None]:

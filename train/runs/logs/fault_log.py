@@ -9,6 +9,7 @@ from pathlib import Path
 from ....envs.scrubbing import escape_controls, printable
 from ....workers.worker import WorkerStatus
 from ....workers.worlds.replica import Fault
+from .punctuality import Punctuality
 
 # Each kind of fault is printed at most this often. All are counted.
 QUIET_S = 60
@@ -24,6 +25,7 @@ class FaultLog:
         self.by_kind: Counter[str] = Counter()
         self.by_place: Counter[str] = Counter()
         self.has_reward = self.has_stateful_mask = False
+        self.punctuality = Punctuality()
         # Those that came before there was a log to write them to.
         self.early: list[Fault] = []
         self.on_fault: Callable[[Fault], None] = self.early.append
@@ -32,6 +34,7 @@ class FaultLog:
     def listen(self, status: WorkerStatus) -> None:
         self.has_reward = self.has_reward or status.has_reward
         self.has_stateful_mask = self.has_stateful_mask or status.has_stateful_mask
+        self.punctuality.add(status.timings)
         if self._folder:
             for name, text in status.output.items():
                 (self._folder / "simulators").mkdir(exist_ok=True)

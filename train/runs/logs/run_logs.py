@@ -97,11 +97,17 @@ class Logs:
     """The open logs of a run. Whatever an earlier process logged after `mark` is dropped."""
 
     def __init__(
-        self, folder: Path, shards: Sequence[range], mark: Mark, model: BaseAlgorithm, has_wrappers: bool
+        self,
+        folder: Path,
+        shards: Sequence[range],
+        mark: Mark,
+        model: BaseAlgorithm,
+        has_wrappers: bool,
+        has_agents: bool,
     ) -> None:
         self._folder = folder
         self._workers = [number for number, shard in enumerate(shards) for _ in shard]
-        self._episode_columns = EPISODE_COLUMNS + ["wrapped_reward"] * has_wrappers
+        self._episode_columns = EPISODE_COLUMNS + ["wrapped_reward"] * has_wrappers + ["agent"] * has_agents
         self.logger = RunLogger(folder, model)
         self._screen = [HumanOutputFormat(sys.stdout)] if model.verbose else []
         episodes, faults, progress = self._read()
@@ -120,7 +126,8 @@ class Logs:
     def episode(self, step: int, replica: int, score: float, outcome: Outcome) -> None:
         line = f"{step},{replica},{self._workers[replica]},{score},{outcome.length}"
         wrapped = f",{outcome.wrapped_reward}" if "wrapped_reward" in self._episode_columns else ""
-        self._episodes.write(f"{line}{wrapped}{self._empty_cells}\n")
+        agent = "" if outcome.agent is None else as_lines([("", printable(outcome.agent))]).removesuffix("\n")
+        self._episodes.write(f"{line}{wrapped}{agent}{self._empty_cells}\n")
 
     def fault(self, step: int, fault: Fault) -> None:
         self._faults.write(as_lines([(step, *fault)]))

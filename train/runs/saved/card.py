@@ -1,5 +1,6 @@
 """The card in each saved policy, which says what it was trained on."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +28,7 @@ def unfitted_spaces(pool: Pool) -> list[dict[str, Any]]:
 
 
 def write_card(settings: Settings, stored: StoredConfig, pool: Pool) -> dict[str, Any]:
-    typed, env = settings.env.typed_class(), settings.env.model_dump(include={"id", "max_episode_steps"})
+    typed, env = pool.recipe.typed_class(), settings.env.model_dump(include={"id", "max_episode_steps"})
     if has_legal_actions(typed):
         # Acting takes an Env object to ask.
         env |= {"kwargs": stored.kwargs, "connection": stored.connection}
@@ -40,6 +41,9 @@ def write_card(settings: Settings, stored: StoredConfig, pool: Pool) -> dict[str
         "spaces": unfitted_spaces(pool),
         "layout": pool.layout,
         "has_legal_actions": has_legal_actions(typed),
+        **({"agents": pool.agents} if pool.is_crowd else {}),
+        # As text, since the order of its keys matters.
+        **({} if pool.published is None else {"published": json.dumps(pool.published)}),
     }
 
 
@@ -65,4 +69,6 @@ def recipe_of(card: dict[str, Any], env: type[Env] | None) -> EnvRecipe:
         raise GymwireError(
             f"The env's secrets were not stored. Pass secrets={{{again}}}, or set the variables they came from."
         )
-    return EnvRecipe(**card["env"] | ({"id": env} if env else {}))
+    return EnvRecipe(**card["env"] | ({"id": env} if env else {})).with_published(
+        json.loads(card.get("published", "null"))
+    )

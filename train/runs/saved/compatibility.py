@@ -14,7 +14,7 @@ from .card import unfitted_spaces
 
 def check_messages(card: dict[str, Any], recipe: EnvRecipe) -> None:
     typed = recipe.typed_class()
-    if not (typed and card["messages"]):
+    if not (typed and card["messages"]) or recipe.lacks_messages():
         return
     if has_legal_actions(typed) != card.get("has_legal_actions", False):
         change = "was trained without" if has_legal_actions(typed) else "needs"
@@ -42,6 +42,8 @@ def _first_change(old: Any, new: Any, owner: str) -> str | None:
 
 
 def check_spaces(card: dict[str, Any], pool: Pool) -> None:
+    if pool.published is not None:
+        check_messages(card, pool.recipe)
     for name, old, new in zip(("observation", "action"), card["spaces"], unfitted_spaces(pool), strict=True):
         if old != new:
             raise GymwireError(

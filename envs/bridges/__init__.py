@@ -1,0 +1,1 @@
+"""Envs for outside protocols that publish their own messages. They use nothing but what `gymwire.envs` exports."""

@@ -1,0 +1,99 @@
+"""A Gymnasium `VectorEnv` as a crowd, in which each sub-environment is an agent."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from ..errors import GymwireError
+from .crowd import Crowd, Entry
+
+
+class VectorCrowd(Crowd):
+    """A `VectorEnv` in any of its auto-reset modes. The step in which one restarts an env is nobody's step."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env, self._count = env, env.num_envs
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        # EnvPool's own `observation_space` is that of one env.
+        self._batched = batch_space(self.observation_space, self._count)
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # The latest action of each env. One that is being restarted gets its own again, and ignores it.
+        self._actions: list[Any] = [None] * self._count
+        if _is_env_pool(env) and (env.is_async or env.config["max_num_players"] > 1):  # pyright: ignore
+            raise GymwireError("An EnvPool must step all its envs at once, with one player each. Leave batch_size out.")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None and _is_env_pool(self.env):
+            # It takes a seed only when it is made.
+            spec: Any = self.env.spec
+            self.env, seed = type(self.env)(type(spec)(spec.config._replace(seed=seed % 2**30, env_seed=[]))), None  # pyright: ignore
+        return self._starts(*self.env.reset(seed=seed, options=options)), {}
+
+    def step(self, action: Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        for agent, chosen in action.items():
+            self._actions[agent] = chosen
+        batch = concatenate(self.action_space, self._actions, create_empty_array(self.action_space, self._count))
+        observations, rewards, terminated, truncated, infos = self.env.step(batch)
+        outcomes = (np.asarray(each).tolist() for each in (rewards, terminated, truncated))
+        entries = list(map(Entry, itertools.count(), self._rows(observations), *outcomes, self._infos(infos)))
+        if self._mode is not AutoresetMode.NEXT_STEP and (has_ended := np.logical_or(terminated, truncated)).any():
+            entries = self._with_restarts(entries, has_ended, infos)
+        return entries, 0.0, False, False, {}
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _with_restarts(self, entries: list[Entry], has_ended: np.ndarray, infos: dict[str, Any]) -> list[Entry]:
+        ended = np.flatnonzero(has_ended).tolist()
+        if self._mode is AutoresetMode.DISABLED:
+            starts = self._starts(*self.env.reset(options={"reset_mask": has_ended}))
+        else:
+            starts = [entry._replace(reward=0.0, terminated=False, truncated=False) for entry in entries]
+            for agent in ended:
+                last_info = _InfoRow(infos.get("final_info", {}), agent)
+                entries[agent] = entries[agent]._replace(observation=infos["final_obs"][agent], info=last_info)
+        return entries + [starts[agent] for agent in ended]
+
+    def _starts(self, observations: Any, infos: dict[str, Any]) -> list[Entry]:
+        rows = enumerate(zip(self._rows(observations), self._infos(infos), strict=False))
+        return [Entry(agent, observation, 0.0, False, False, info) for agent, (observation, info) in rows]
+
+    def _rows(self, observations: Any) -> Iterator[Any]:
+        """Of a copy, since the env may write its next observations into the same arrays."""
+        return iterate(self._batched, copy.deepcopy(observations))
+
+    def _infos(self, infos: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
+        return map(_InfoRow, itertools.repeat(infos), itertools.count()) if infos else itertools.repeat({})
+
+
+class _InfoRow(Mapping[str, Any]):
+    """One env's part of a vector env's info. It is taken out only when somebody reads it, which is seldom."""
+
+    __slots__ = ("_infos", "_row")
+
+    def __init__(self, infos: Mapping[str, Any], row: int) -> None:
+        self._infos, self._row = infos, row
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._infos[key]
+        if f"_{key}" in self._infos and not self._infos[f"_{key}"][self._row]:
+            raise KeyError(key)
+        if isinstance(value, dict):
+            return dict(_InfoRow(value, self._row))
+        return value[self._row] if isinstance(value, list) or np.ndim(value) else value
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._infos if not key.startswith(("_", "final_")) and key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _is_env_pool(env: VectorEnv) -> bool:
+    return any(kind.__module__.startswith("envpool.") for kind in type(env).__mro__)
