@@ -4,15 +4,21 @@ import contextlib
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
+
+from gymwire.envs.children import Child
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+# Held until the process ends.
+_RESERVATIONS = []
 
 
 def rows_of(path):
@@ -125,3 +131,42 @@ def play(env, act, seed):
         observation, reward, *endings, _ = env.step(act(observation))
         total, over = total + reward, any(endings)
     return total
+
+
+def free_port():
+    from gymwire.workers.worlds.ports import PortReservation
+
+    reservation = PortReservation()
+    _RESERVATIONS.append(reservation)
+    return reservation.port
+
+
+def program(*names):
+    """The path of the first that is installed. Without any, the test is skipped."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None) or pytest.skip(
+        f"needs {names[0]}"
+    )
+
+
+@contextlib.contextmanager
+def running(*command, **how):
+    """A program, which is ended with all its children."""
+    child = Child(command, **{"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | how)
+    try:
+        yield child.process
+    finally:
+        child.stop()
+
+
+def is_listening(port):
+    return any(each.laddr.port == port and each.status == "LISTEN" for each in psutil.net_connections("tcp"))
+
+
+@contextlib.contextmanager
+def broker():
+    """Yields the port of a mosquitto on loopback."""
+    port = free_port()
+    with running(program("mosquitto"), "-p", port):
+        wait_until(lambda: is_listening(port))
+        yield port

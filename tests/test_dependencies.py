@@ -29,7 +29,7 @@ def requirements(lines):
 
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 RUNTIME = requirements(PYPROJECT["project"]["dependencies"])
-DEVELOPMENT = RUNTIME | requirements([*EXTRAS["contrib"], *EXTRAS["s3"], *EXTRAS["dev"]])
+DEVELOPMENT = RUNTIME | requirements([line for extra in EXTRAS.values() for line in extra])
 PEERS = requirements((ROOT / "benchmarks/peers.txt").read_text().splitlines())
 SAMPLE_FACTORY = requirements((ROOT / "benchmarks/sample_factory.txt").read_text().splitlines())
 CONSTRAINTS = requirements((ROOT / "constraints.txt").read_text().splitlines())
@@ -68,7 +68,7 @@ def undeclared(files, declared, neighbours=()):
 
 
 def test_the_source_imports_only_its_dependencies():
-    assert not undeclared(files_in(*SOURCE_FOLDERS), RUNTIME | requirements(EXTRAS["contrib"]))
+    assert not undeclared(files_in(*SOURCE_FOLDERS), RUNTIME | requirements([*EXTRAS["contrib"], *EXTRAS["mqtt"]]))
 
 
 def test_the_tests_import_only_what_the_dev_extra_installs():

@@ -21,18 +21,23 @@ _BOUNDS = {
 
 
 class SchemaReader:
-    """The reader of one side's schema. `setting` names the overrides that amend it, as errors tell the user to."""
+    """The reader of one side's schema. `setting` names the overrides that amend it.
 
-    def __init__(self, schema: JsonSchema, setting: str, is_played: bool) -> None:
+    It adds a sentence to `problems` for each thing that a policy needs and the schema lacks.
+    """
+
+    def __init__(self, schema: JsonSchema, setting: str, is_played: bool, problems: list[str]) -> None:
         self._root, self._setting, self._is_played = schema, setting, is_played
-        self._problems: list[str] = []
+        self._problems = problems
 
     def fields(self, amendments: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """Each property's annotation and default. An amendment adds keywords to its schema, or is "ignore"."""
-        fields = self._fields(self._root, amendments, self._setting, ())
-        if self._problems:
-            raise GymwireError("\n".join(self._problems))
-        return fields
+        # The schema of a model that contains itself is only a reference.
+        reference = self._root.get("$ref", "#")
+        return self._fields(self._resolve(reference), amendments, self._setting, (reference,))
+
+    def _resolve(self, reference: str) -> JsonSchema:
+        return functools.reduce(operator.getitem, reference.split("/")[1:], self._root)
 
     def _fields(self, schema: JsonSchema, amendments: Any, path: str, within: tuple[str, ...]) -> dict[str, Any]:
         properties, fields = schema["properties"], {}
@@ -53,11 +58,12 @@ class SchemaReader:
         if reference := schema.get("$ref"):
             if reference in within:
                 return self._lacks(path, "contains itself", f"={IGNORE}")
-            target = functools.reduce(operator.getitem, reference.split("/")[1:], self._root)
-            return self._annotation(target, amendment, path, (*within, reference))
+            return self._annotation(self._resolve(reference), amendment, path, (*within, reference))
         if "properties" in schema:
             name = schema.get("title", "Part")
             return aliased_model(name, self._fields(schema, amendment, path, within), BaseModel)
+        if not (schema.get("anyOf") or schema.get("oneOf")):
+            _check_keywords(amendment, path)
         amended = schema | amendment
         if "const" in amended or "enum" in amended:
             return Literal[tuple([amended["const"]] if "const" in amended else amended["enum"])]  # pyright: ignore
@@ -106,4 +112,14 @@ class SchemaReader:
     def _lacks(self, path: str, problem: str, override: str) -> Any:
         side, _, field = path.removeprefix("env.kwargs.").partition(".")
         self._problems.append(f"In the published schema, the {side}'s {field} {problem}. Set {path}{override}.")
-        return object
+        return Any
+
+
+def _check_keywords(amendment: JsonSchema, path: str) -> None:
+    numeric = [*_BOUNDS, "minItems", "maxItems"]
+    known = {**dict.fromkeys(numeric, (int | float, "a number")), "enum": (list, "a list"), "type": (str, "a name")}
+    for keyword, value in amendment.items():
+        if keyword not in (*known, "const", "items"):
+            raise GymwireError(f"{path}.{keyword} is no keyword. These are: {', '.join(known)}, const, items.")
+        if keyword in known and not isinstance(value, known[keyword][0]):
+            raise GymwireError(f"{path}.{keyword} must be {known[keyword][1]}, not {value!r}.")

@@ -51,17 +51,19 @@ class OpenEnv(Env):
 
     @classmethod
     def messages_from(cls, published: dict[str, Any]) -> tuple[list[type[Observe]], list[type[Action]]]:
-        schemas, amendments, observes = published["schemas"], published["amendments"], []
+        schemas, amendments, observes, problems = published["schemas"], published["amendments"], [], []
         tags = dict.fromkeys([_tag(published, is_reset=False), _tag(published, is_reset=True)])
         for tag in tags:
-            schema, known = schemas[tag], {key for each in tags for key in schemas[each]["properties"]}
             # With two kinds of observation, an amendment may be meant for the other.
-            others = known - schema["properties"].keys()
+            others = {key for each in tags for key in schemas[each]["properties"]} - schemas[tag]["properties"].keys()
             own = {key: value for key, value in amendments["observation"].items() if key not in others}
-            fields = SchemaReader(schema, "env.kwargs.observation", is_played=False).fields(own)
-            observes.append(observe_class(schema.get("title", "Observation"), tag, fields))
-        fields = SchemaReader(schemas["action"], "env.kwargs.action", is_played=True).fields(amendments["action"])
-        return observes, [action_class(schemas["action"].get("title", "Action"), "action", fields)]
+            fields = SchemaReader(schemas[tag], "env.kwargs.observation", False, problems).fields(own)
+            observes.append((schemas[tag].get("title", "Observation"), tag, fields))
+        fields = SchemaReader(schemas["action"], "env.kwargs.action", True, problems).fields(amendments["action"])
+        if problems:
+            raise GymwireError("\n".join(dict.fromkeys(problems)))
+        action = action_class(schemas["action"].get("title", "Action"), "action", fields)
+        return [observe_class(*each) for each in observes], [action]
 
     async def reset(self, seed: int | None = None) -> dict[str, Any]:
         data = self._reset_data | ({} if seed is None else {"seed": seed})
@@ -100,6 +102,8 @@ class OpenEnv(Env):
 
 
 def _own_part(schema: dict[str, Any]) -> dict[str, Any]:
+    if reference := schema.get("$ref"):
+        schema = {"$defs": schema["$defs"], **schema["$defs"][reference.rpartition("/")[2]]}
     return schema | {"properties": {key: part for key, part in schema["properties"].items() if key not in _COMMON}}
 
 

@@ -72,6 +72,8 @@ class ConnectedCrowd(TypedAdapter, Crowd):
     async def _step_until_somebody_is_listed(self, actions: Mapping[str | int, Action]) -> Frame:
         while _is_empty(reply := await self.env.step(actions)):
             actions, self.env.asked = {}, []
+            # A connection that never waits must not keep the deadline from passing.
+            await asyncio.sleep(0)
         return reply
 
     def _read(self, reply: Frame) -> list[Entry]:

@@ -119,11 +119,11 @@ def test_a_late_reply_is_never_taken_for_the_next_one(connect):
 
     env = connect(talk)
     env.reset()
-    env.timeout_s = 0.05
+    env.session.timeout_s = 0.05
     with pytest.raises(ConnectionFault, match=r"no reply within 0\.05 s") as caught:
         env.step(2)
     given_up.set()
-    env.timeout_s = 30
+    env.session.timeout_s = 30
     assert (caught.value.kind, env.reset()[0].tolist(), env.step(1)[1]) == ("timeout", [0], 1)
 
 

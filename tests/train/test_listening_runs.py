@@ -1,0 +1,115 @@
+"""Runs whose clients dial in."""
+
+import contextlib
+import json
+import socket
+import threading
+
+import psutil
+import pytest
+from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
+from support import callback, evaluated, free_port, is_listening, resumed, rows_of, running_simulator, train, wait_until
+from toys import Spy
+from websockets.sync.client import connect
+
+from gymwire.envs import GymwireError
+from gymwire.train.cli import run
+
+pytestmark = pytest.mark.slow
+
+LEDGER = "env.id=gymwire.envs.examples.ledger:Ledger"
+PPO = ("algo.n_steps=32", "algo.batch_size=64", "algo.n_epochs=1")
+CLIENT = "python -m gymwire.envs.examples.simulator ledger --dial"
+
+
+@pytest.fixture
+def url():
+    return f"ws://127.0.0.1:{free_port()}"
+
+
+def listening(url):
+    return LEDGER, f"env.connection.url={url}", "env.connection.listen=true"
+
+
+def test_one_address_serves_all_workers_and_the_ledger_has_no_wrong_row_under_faults(
+    shared_ray, simulator, url, capsys
+):
+    simulator("ledger", "--dial", f"{url}?token=sesame-1", "--clients", 5, "--drop", 0.003, "--garble", 0.002)
+    more = "env.connection.token=sesame-1", "env.replicas=4", "steps=8192", "eval.every=4096", "eval.episodes=6"
+    summary = train(*listening(url), *PPO, *more, saboteur("worker", [4]), workers=2)
+    assert f"Listening at {url}." in capsys.readouterr().out
+    assert summary["faults"].keys() >= {"dropped", "worker"} and summary["eval_episodes"] == 6
+    check_rollout_buffers(Spy.last, "free")
+    assert {row["worker"] for row in rows_of("run/episodes.csv")} == {"0", "1"}
+    assert not is_listening(int(url.rpartition(":")[2]))
+
+
+class Doorman(Spy):
+    """Before some rollouts, ends the only client and starts two others."""
+
+    def __init__(self, url):
+        super().__init__()
+        self.url = url
+
+    def _on_rollout_start(self):
+        super()._on_rollout_start()
+        if len(self.weights) == 4:
+            Doorman.clients.close()
+            Doorman.clients.enter_context(running_simulator("ledger", "--dial", self.url, "--clients", 2))
+
+
+def test_a_run_begins_with_its_first_client_and_goes_on_with_whoever_comes(url):
+    with contextlib.ExitStack() as Doorman.clients:
+        Doorman.clients.enter_context(running_simulator("ledger", "--dial", url))
+        dqn = "algo=dqn", "algo.train_freq=16", "steps=2000"
+        summary = train(*listening(url), *dqn, callback(f"{__name__}.Doorman", url=f"'{url}'"))
+        assert (summary["faults"], summary["eval_episodes"]) == ({"dropped": 1}, 20)
+        assert len({row["replica"] for row in rows_of("run/episodes.csv")}) >= 2
+        assert resumed("steps=2200", "callbacks=[]")["finished"]
+        assert evaluated("run=run")["eval_mean_length"] == 20
+        assert run("check", list(listening(url))) == 0
+
+
+def test_strays_before_the_first_client_are_counted_and_stop_nothing(url):
+    def visit():
+        port = int(url.rpartition(":")[2])
+        wait_until(lambda: is_listening(port))
+        clients.enter_context(socket.create_connection(("127.0.0.1", port)))
+        for reply in (json.dumps({"observe_type": "other"}), "hello", json.dumps([1])):
+            with connect(url) as stray:
+                stray.recv()
+                stray.send(reply)
+                list(stray)
+        clients.enter_context(connect(url))
+        clients.enter_context(running_simulator("ledger", "--dial", url))
+
+    with contextlib.ExitStack() as clients:
+        threading.Thread(target=visit, daemon=True).start()
+        summary = train(*listening(url), *PPO, "env.replicas=1", "steps=128", "eval.episodes=2", "env.timeout_s=60")
+    assert summary["faults"] == {"stray": 2, "garbled": 1}
+    assert "has no observe_type 'other'" in rows_of("run/faults.csv")[0]["message"]
+
+
+class Killer(Spy):
+    def _on_rollout_start(self):
+        super()._on_rollout_start()
+        if len(self.weights) == 2:
+            next(child for child in psutil.Process().children() if "--dial" in child.cmdline()).kill()
+
+
+@pytest.mark.parametrize("has_own_port", [True, False])
+def test_launched_clients_find_their_address_bound_and_are_restarted(url, has_own_port):
+    launch = f"env.launch={CLIENT} {'ws://127.0.0.1:%port%' if has_own_port else url}", "env.launch_per=replica"
+    dqn = "algo=dqn", "algo.train_freq=50", "steps=400", "eval.episodes=2"
+    summary = train(*listening(url), *launch, "env.replicas=2", *dqn, callback(f"{__name__}.Killer"))
+    assert summary["faults"] == {"dropped": 1, "simulator": 1}
+    assert check_replay_buffer(Spy.last.model.replay_buffer) == 1
+
+
+def test_the_wait_for_clients_ends_with_a_reason(url):
+    with pytest.raises(GymwireError, match=r"No step for 1 s \(env.patience_s\): no client has connected to ws://"):
+        train(*listening(url), "env.patience_s=0.6")
+    with pytest.raises(GymwireError, match=r"(?s)ended with code 3 before it answered.*no licence"):
+        train(*listening(url), "env.launch=sh -c 'echo no licence; exit 3'")
+    with pytest.raises(GymwireError, match=r"Each replica needs a client.*env.launch_per=replica"):
+        train(*listening(url), "env.launch=sh -c 'sleep 60' %port%", "env.launch_timeout_s=1")
