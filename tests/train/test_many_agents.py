@@ -144,7 +144,7 @@ def test_self_play_in_pettingzoos_tic_tac_toe_beats_a_random_player():
 def test_check_and_play_take_many_agents(capsys, monkeypatch):
     assert run("check", ["env=cartpole_crowd"]) == 0
     assert "Episode 3 of agent 0, one of 8: reward" in capsys.readouterr().out
-    monkeypatch.setattr(sys, "stdin", io.StringIO("1\n2\n3\n" * 30))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("1\n2\n3\n" * 100))
     assert run("play", list(CARS)) == 0
     assert "=car 0: Entry(" in (output := capsys.readouterr().out) and "The episode of =car 0" in output
 

@@ -113,7 +113,7 @@ def test_actions_go_on_through_updates_and_evaluations_and_the_safe_one_is_the_l
         assert summary["eval_rewards"] == [15, 15] and not summary["faults"]
         assert {row["reward"] for row in rows_of("run/episodes.csv")} == {"15.0"}
         assert "periods passed without an action" in capsys.readouterr().out
-        assert float(rows_of("run/progress.csv")[-1]["real_time/frame_age_mean_ms"]) > 0
+        assert float(rows_of("run/progress.csv")[1]["real_time/frame_age_mean_ms"]) > 0
 
         assert resumed("steps=112")["real_time"]["periods"] > 96
         assert evaluated("run=run")["eval_rewards"] == [15, 15]

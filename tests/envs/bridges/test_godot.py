@@ -70,7 +70,7 @@ def test_a_launched_game_is_restarted_and_its_spaces_are_kept_with_the_run(capsy
     assert resumed("steps=320", "callbacks=[]")["finished"]
     assert evaluated("run=run")["eval_episodes"] == 4
     assert load_policy("run").act({"obs": [0, 1], "camera_2d": bytes(36 * 36)}).push in range(3)
-    with pytest.raises(GymwireError, match=r"messages have changed.*camera_2d is gone"):
+    with pytest.raises(GymwireError, match=r"messages have changed.*camera_2d was"):
         evaluated("run=run", launched())
     assert run("check", ["env=godot", launched()]) == 0
     assert "push: one of 0, 1, 2" in capsys.readouterr().out
