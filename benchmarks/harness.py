@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workloads import IMAGE_ENVS, LATENCY_MS, WIRE, WIRE_PENDULUM, WORKLOADS, Workload, cpu_s, memory_mib
+from workloads import IMAGE_ENVS, LATENCY_MS, WIRE, WIRE_CROWD, WIRE_PENDULUM, WORKLOADS, Workload, cpu_s, memory_mib
 
 HERE = Path(__file__).resolve().parent
 RUN = [sys.executable, str(HERE.parent / "train" / "run.py")]
@@ -24,6 +24,7 @@ PEERS, SAMPLE_FACTORY = HERE.parent / ".venv-peers", HERE.parent / ".venv-sample
 ENV_CLASSES = {
     WIRE: "gymwire.envs.examples.cartpole:CartPole",
     WIRE_PENDULUM: "gymwire.envs.examples.pendulum:Pendulum",
+    WIRE_CROWD: "gymwire.envs.examples.crowds:CartPoles",
 }
 PEER_TIMEOUT_S = 600
 # RLlib starts a stock Ray, which calls cloud metadata hosts. In here nothing gets out.

@@ -10,11 +10,14 @@ from typing import Any
 
 import gymnasium
 import torch
+from peer_vec_envs import CrowdVecEnv, EnvPoolVecEnv
 from workloads import (
     ALL,
+    ENV_POOL,
     IMAGE_ENVS,
     SNAPSHOTS,
     WIRE,
+    WIRE_CROWD,
     BlockingCartPole,
     Stopwatch,
     Workload,
@@ -41,6 +44,10 @@ def run_sb3(peer: str, workload: Workload, url: str, steps: int) -> None:
         from gymwire.workers import RayVecEnv
 
         env = RayVecEnv(CartPole, workload.replicas, connection={"url": url})
+    elif workload.env == WIRE_CROWD:
+        env = VecMonitor(CrowdVecEnv(url, workload.replicas))
+    elif workload.env == ENV_POOL:
+        env = VecMonitor(EnvPoolVecEnv(workload.replicas))
     else:
         env = VecMonitor(SubprocVecEnv(makers, "fork") if workload.env == WIRE else DummyVecEnv(makers))
     if peer == "sbx":

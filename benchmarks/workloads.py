@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 import psutil
 
-WIRE, WIRE_PENDULUM = "wire", "wire pendulum"
+WIRE, WIRE_PENDULUM, WIRE_CROWD, ENV_POOL = "wire", "wire pendulum", "wire crowd", "envpool:make_gymnasium"
 LATENCY_MS = 20
 # The variable that names a folder for the policy after each update.
 SNAPSHOTS = "POLICY_SNAPSHOTS"
@@ -76,7 +76,14 @@ PACED = {
 # The Zoo's settings for CartPole, with its rollouts spread over more replicas.
 CARTPOLE_ZOO = dict(n_steps=16, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, learning_rate=1e-3)
 LEARNING = {"learning": Workload(WIRE, 64, 160 * 1024, CARTPOLE_ZOO, longer=1, simulator=UNEVEN)}
-ALL = WORKLOADS | UNTUNED | PACED | LEARNING
+AGENTS = 16
+CROWDS = {
+    "crowd-256": Workload(
+        WIRE_CROWD, 16, 4 * 32768, WIDE, ("sb3",), longer=2, simulator=("cartpole", "--agents", AGENTS)
+    ),
+    "wide-vector": Workload(ENV_POOL, 64, 48 * 8192, WIDE, ("sbx",)),
+}
+ALL = WORKLOADS | UNTUNED | PACED | LEARNING | CROWDS
 
 
 class Pixels(gymnasium.Env):

@@ -21,7 +21,7 @@ from .adapters.real_time import RealTimeEnv, check_real_time
 from .adapters.session import Session
 from .adapters.threaded import Threaded
 from .connections.door import Door, Ticket
-from .connections.listening import LAUNCHED_KEY, TICKET_KEY, ListenableConnection
+from .connections.listening import PRIVATE_KEY, TICKET_KEY, ListenableConnection
 from .connections.process import ProcessConnection
 from .crowds.connected import ConnectedCrowd
 from .crowds.crowd import is_crowd
@@ -169,7 +169,10 @@ class EnvRecipe(BaseModel):
             return info
         if port is not None and not self.has_one_door():
             info |= {"url": _with_port(info["url"], port)} if "url" in info else {"port": port}
-        return info | {TICKET_KEY: self._ticket, LAUNCHED_KEY: bool(self.launch)}
+        return info | {
+            TICKET_KEY: self._ticket and self._ticket._replace(replica=index),
+            PRIVATE_KEY: not self.has_one_door(),
+        }
 
     def check_connection(self) -> None:
         if self.connection and not self.typed_class():
@@ -262,6 +265,8 @@ def apply_wrapper(wrapper: Any, env: gymnasium.Env) -> Any:
         wrapper = {"_target_": wrapper}
     if not (callable(wrapper) or (isinstance(wrapper, dict) and "_target_" in wrapper)):
         raise GymwireError(f"env.wrappers holds {wrapper!r}. Write each as {{_target_: module.Class}}.")
+    if isinstance(wrapper, dict) and str(wrapper["_target_"]).startswith("gymnasium.wrappers.vector"):
+        raise GymwireError(f"env.wrappers go around one agent's env, and {wrapper['_target_']} is for a vector env.")
     return wrapper(env) if callable(wrapper) else instantiate(wrapper, env)
 
 
@@ -336,6 +341,8 @@ def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kw
             f"env.id makes a {type(env).__name__}, which is a typed Env. Name the class itself in env.id, "
             "and give its settings as env.connection and env.kwargs."
         )
+    if hasattr(env, "step_wait") and not isinstance(env, VectorEnv):
+        raise GymwireError("env.id makes a VecEnv of SB3's. Name one env, and set env.replicas.")
     if isinstance(env, VectorEnv):
         return VectorCrowd(env)
     if is_petting_zoo(env):

@@ -18,7 +18,7 @@ from gymwire.workers.internals.ray_internals import TESTED_VERSION
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCE_FOLDERS = list(PYPROJECT["tool"]["setuptools"]["package-dir"].values())
 # These run in the peers' own virtual environment.
-PEER_FILES = {ROOT / "benchmarks" / name for name in ("peer.py", "torchrl_peer.py", "workloads.py")}
+PEER_FILES = {ROOT / "benchmarks" / name for name in ("peer.py", "peer_vec_envs.py", "torchrl_peer.py", "workloads.py")}
 SAMPLE_FACTORY_FILE = ROOT / "benchmarks/sample_factory_peer.py"
 
 

@@ -94,6 +94,8 @@ class Job:
     def _build_and_begin(self) -> Any:
         """The model comes first, so that nothing connects in vain, unless a crowd's first frame has to size it."""
         settings, pool = self.settings, self.pool
+        if settings.pace == "even" and settings.env.has_one_door() and pool.replicas > 1:
+            log.info(f"With pace=even, each of the {pool.replicas} replicas (env.replicas) waits for a client.")
         if pool.is_crowd:
             pool.begin(replacements_too=False)
             pool.agents = self.recorder.stored_agents() or pool.ask_one(Worker.count_agents)

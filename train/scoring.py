@@ -1,5 +1,6 @@
 """Evaluating a policy on the workers, and summing the episodes up."""
 
+import copy
 import functools
 import math
 import statistics
@@ -18,6 +19,8 @@ from ..workers.pool import Meanwhile, Pool
 from ..workers.worker import Worker
 from ..workers.worlds.scores import ScoreUnit
 from .config.settings import Settings
+
+CROWD_SEED_STRIDE = 2000
 
 
 class Score:
@@ -103,12 +106,17 @@ class Scorer:
 
     def score(self, model: Any, is_last: bool) -> Score:
         """`is_last` if no training follows."""
-        return self._score(self.pool.evaluate(self._deploy(model), self._seeds(), self._terms(is_last)))
+        weights, episodes = self._deploy(model), list[EvalEpisode]()
+        while seeds := self._next_seeds(episodes):
+            episodes += self.pool.evaluate(weights, seeds, self._terms(is_last))
+        return self._score(episodes)
 
     def score_meanwhile(self, model: Any) -> Meanwhile[Score]:
         """Of the model as it is at the first `next`. The connections are confirmed to be in step first."""
-        terms = self._terms(is_last=False)
-        episodes = yield from self.pool.evaluate_meanwhile(self._deploy(model), self._seeds(), terms)
+        # The learner goes on changing the arrays.
+        weights, episodes = copy.deepcopy(self._deploy(model)), list[EvalEpisode]()
+        while seeds := self._next_seeds(episodes):
+            episodes += yield from self.pool.evaluate_meanwhile(weights, seeds, self._terms(is_last=False))
         return self._score(episodes)
 
     def film(self, model: Any) -> bytes | None:
@@ -120,12 +128,19 @@ class Scorer:
         agents = self.settings.eval.episodes * self.pool.is_crowd
         return EvalTerms(step_limit(self.settings), self.borrows, is_last, self.settings.pace == "free", agents)
 
-    def _seeds(self) -> range:
-        return self.settings.eval.seeds(self.pool.agents)
+    def _next_seeds(self, episodes: Sequence[EvalEpisode]) -> range:
+        """Empty once there are enough episodes. How many a crowd plays on a seed is only known afterwards."""
+        settings, played = self.settings.eval, len({episode.seed for episode in episodes})
+        per_seed = len(episodes) / played if played else self.pool.agents
+        # A world's agents are often seeded with the numbers that follow its own.
+        stride = CROWD_SEED_STRIDE if self.pool.is_crowd else 1
+        count = math.ceil((settings.episodes - len(episodes)) / per_seed)
+        return range(settings.seed + played * stride, settings.seed + (played + count) * stride, stride)
 
     def _score(self, episodes: Sequence[EvalEpisode]) -> Score:
-        """Crowds may have played more than was asked for. Their order says nothing of how they went."""
-        return Score(episodes[: self.settings.eval.episodes], self.unit)
+        """Of the first seeds that have enough between them. Part of a crowd, such as one team, would not be fair."""
+        last_seed = episodes[self.settings.eval.episodes - 1].seed
+        return Score([episode for episode in episodes if episode.seed <= last_seed], self.unit)
 
     def _deploy(self, model: Any) -> Weights:
         """To actors that take one observation at a time, so that no score depends on how the replicas are grouped."""

@@ -1,7 +1,6 @@
 """All the workers of a run."""
 
 import contextlib
-import copy
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -71,6 +70,8 @@ class Pool:
         self._journals = [CallJournal() for _ in range(replicas)]
         self._hosts: list[Host] = []
         self._door: Door | None = None
+        # The worker that is asked for all.
+        self._spokesman = 0
         try:
             if spec.recipe.has_one_door():
                 self._open_door()
@@ -95,9 +96,13 @@ class Pool:
 
     def begin(self, replacements_too: bool = True) -> None:
         """Connect, and start the first episodes. Free streams start their own, so no replacement need wait for all."""
-        self.call(Worker.begin, setup=True)
+        has_one_door = self.recipe.has_one_door()
+        if has_one_door:
+            self._await_client()
+        else:
+            self.call(Worker.begin, setup=True)
         self._spec = self._spec._replace(proven=True)
-        if replacements_too:
+        if replacements_too and not has_one_door:
             self._setup[Worker.begin] = ()
 
     def addresses(self, whole: bool) -> list[str]:
@@ -144,6 +149,8 @@ class Pool:
         return self.ask_one(Worker.learning_wrapper)
 
     def observe(self) -> Batch:
+        if self._door:
+            self._await_client()
         observations = join([part for part in self.call(Worker.observe, setup=True) if part is not None])
         if found := bad_observation(observations, self.observation_space):
             raise ProtocolError(f"{'An agent' if self.is_crowd else f'Replica {found.row}'}: {found.problem}")
@@ -195,9 +202,8 @@ class Pool:
     def evaluate_meanwhile(
         self, weights: Weights, seeds: Sequence[int], terms: EvalTerms
     ) -> Meanwhile[list[EvalEpisode]]:
-        """`confirm_pairing` and then `evaluate`, while training goes on."""
-        # The learner goes on changing the arrays.
-        shared, dealer = (copy.deepcopy(weights), terms), self._dealer(seeds)
+        """`confirm_pairing` and then `evaluate`, while training goes on. The weights must not change meanwhile."""
+        shared, dealer = (weights, terms), self._dealer(seeds)
         while shares := dealer.deal():
             dealer.take((yield from self._meanwhile(Worker.confirm_and_evaluate, shared, shares)))
         return dealer.episodes
@@ -219,7 +225,7 @@ class Pool:
 
     def ask_one(self, method: WorkerMethod) -> Any:
         """For what all workers would answer alike."""
-        return self.call(method, own={0: ()}, setup=True)[0]
+        return self.call(method, own={self._spokesman: ()}, setup=True)[0]
 
     def call(
         self,
@@ -262,9 +268,16 @@ class Pool:
 
     def _open_door(self) -> None:
         self._door = self.recipe.open_door()
+        self._door.replicas = self.replicas
         is_elsewhere = self._count and not is_private()
         ticket = self._door.relay_from(node_address()) if is_elsewhere else self._door.ticket
         self._spec = self._spec._replace(recipe=self.recipe.with_ticket(ticket))
+
+    def _await_client(self) -> None:
+        """The run begins with the first that answers."""
+        while not any(found := self.call(Worker.look_for_client, setup=True)):
+            pass
+        self._spokesman = found.index(True)
 
     def _start(self) -> EnvFacts:
         """Where the outside publishes its messages, the first worker learns them for all."""
@@ -278,7 +291,7 @@ class Pool:
         return facts
 
     def _dealer(self, seeds: Sequence[int]) -> SeedDealer:
-        return SeedDealer(seeds, self.shards, self.recipe.patience_s * self.recipe.has_one_door())
+        return SeedDealer(seeds, self.shards, self.recipe.patience_s, self._door and self._door.url)
 
     def _meanwhile(
         self, method: WorkerMethod, shared: tuple[Any, ...], own: Mapping[int, tuple[Any, ...]]

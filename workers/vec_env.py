@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from ..envs.crowds.crowd import ByAgent
 from ..envs.env import explain
 from ..envs.errors import ConnectionFault, GymwireError
 from ..envs.recipe import recipe_for
@@ -122,12 +123,13 @@ class PoolVecEnv(VecEnv):
 
     def _apply(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
         """A crowd stands for all its agents, and is asked once."""
-        replicas = [range(self.num_envs)[index] // self.pool.agents for index in self._get_indices(indices)]
+        places = [divmod(range(self.num_envs)[index], self.pool.agents) for index in self._get_indices(indices)]
         if not self.pool.is_crowd:
-            return self.pool.on_envs(function, replicas)
-        asked = list(dict.fromkeys(replicas))
+            return self.pool.on_envs(function, [replica for replica, _ in places])
+        asked = list(dict.fromkeys(replica for replica, _ in places))
         results = dict(zip(asked, self.pool.on_envs(function, asked), strict=True))
-        return [results[replica] for replica in replicas]
+        answers = ((results[replica], agent) for replica, agent in places)
+        return [answer[agent % len(answer)] if isinstance(answer, ByAgent) else answer for answer, agent in answers]
 
     def _refuse_crowds(self) -> None:
         if self.pool.is_crowd:

@@ -33,13 +33,14 @@ from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
 from .worlds.launcher import Launcher
 from .worlds.lock_step import VectorStep, observations_of, step_together
 from .worlds.process_settings import ProcessSettings
-from .worlds.replica import Fault, Replica
+from .worlds.replica import Fault, OutOfPatience, Replica
 from .worlds.simulators import Simulator
 from .worlds.spec import ReplicaSpec
 from .worlds.stack import noting_connects
 
 # How long closing waits for a call in the background to let go of its envs.
 CANCEL_S = 2
+LOOK_S = 0.05
 
 # Each has an actor of its own.
 Role = Literal["training", "evaluation"]
@@ -132,18 +133,32 @@ class Worker:
         np.random.seed(seed)
 
     def begin(self) -> None:
-        self._map(Replica.begin, self._starters())
+        self._map(Replica.begin, self.replicas)
+
+    def look_for_client(self) -> bool:
+        """Where clients come as they like. Whether a replica has one within a moment. The others go on looking."""
+
+        def look() -> None:
+            for replica in self.replicas:
+                # Once there is a policy, whoever wants steps knows how long to wait.
+                with contextlib.suppress(OutOfPatience) if self._actors else contextlib.nullcontext():
+                    replica.begin_early()
+            wait(asyncio.sleep(LOOK_S))
+
+        self._supervise()
+        self._scheduler.among_jobs(look)
+        return bool(self._begun())
 
     def observe(self) -> Batch | None:
-        """What each agent's next action answers. None if this worker has no replica that is sure to have a world."""
+        """What each agent's next action answers. None if no replica has a client."""
         self._pause(self.indices)
-        starters = self._starters()
-        self._map(Replica.begin, [replica for replica in starters if replica.observation is None])
-        return observations_of(starters) if starters else None
+        if not self._spec.recipe.has_one_door():
+            self._map(Replica.begin, [replica for replica in self.replicas if replica.observation is None])
+        return observations_of(begun) if (begun := self._begun()) else None
 
     def count_agents(self) -> int:
         """In the first replica's first frame."""
-        return len(self.replicas[0].observations())
+        return len(self._begun()[0].observations())
 
     def install(self, role: Role, plan: ActorPlan) -> None:
         old, new = self._actors.get(role), Actor(plan, len(self.indices))
@@ -202,6 +217,10 @@ class Worker:
     def evaluate(self, weights: Weights, terms: EvalTerms, seeds: Mapping[int, Sequence[int]]) -> list[EvalEpisode]:
         """`seeds` by row."""
         self._actors["evaluation"].load(weights)
+        if self._spec.recipe.has_one_door():
+            # A replica without a client leaves its seeds to the others.
+            self.look_for_client()
+            seeds = {row: hand for row, hand in seeds.items() if self.replicas[row].has_client()}
         if self._process_settings.have_changed():
             self._pause(self.indices)
         with self._process_settings.undone():
@@ -289,7 +308,7 @@ class Worker:
     def has_masks(self) -> bool:
         """Whether the envs say which actions are legal. Call it in an episode."""
         with contextlib.suppress(ConnectionFault):
-            return self.replicas[0].has_mask()
+            return (self._begun() or self.replicas)[0].has_mask()
         # Only asking for a mask can have failed.
         return True
 
@@ -352,11 +371,15 @@ class Worker:
         if self._free:
             self._scheduler.among_jobs(self._free.end, False)
 
-        async def close_together(replicas: list[Replica]) -> None:
-            await asyncio.gather(*(with_portal(replica.close) for replica in replicas))
+        def close(replica: Replica) -> None:
+            replica.stop_looking()
+            replica.close()
 
-        if connected := [replica for replica in self.replicas if replica.stack and replica.stack.typed]:
-            wait(close_together(connected), self._spec.recipe.deadline_s() + CANCEL_S)
+        async def close_together() -> None:
+            await asyncio.gather(*(with_portal(close, replica) for replica in self.replicas))
+
+        if self.replicas and self._spec.recipe.typed_class():
+            wait(close_together(), self._spec.recipe.deadline_s() + 2 * CANCEL_S)
         for replica in self.replicas:
             replica.close()
 
@@ -370,11 +393,8 @@ class Worker:
             if self._door:
                 self._door.close()
 
-    def _starters(self) -> list[Replica]:
-        """Where clients come as they like, the run begins with the first. The other replicas look for theirs later."""
-        if self._spec.recipe.has_one_door():
-            return [replica for replica in self.replicas if replica.index == 0]
-        return self.replicas
+    def _begun(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.observation is not None]
 
     def _free_collector(self) -> FreeCollector:
         self._streams = self._streams or streams_for(self.replicas, self._actors["training"], self._is_crowd)
@@ -398,8 +418,12 @@ class Worker:
                 self._free.pause, [index - self.indices.start for index in indices], ends_episodes
             )
 
-    def _lending(self, row: int) -> contextlib.AbstractContextManager[None]:
-        return self._free.lending(row) if self._free else contextlib.nullcontext()
+    def _lending(self, row: int) -> contextlib.AbstractContextManager[Any]:
+        if self._free:
+            return self._free.lending(row)
+        lease = contextlib.ExitStack()
+        lease.callback(self.replicas[row].rest)
+        return lease
 
     def _connects_to_reset(self, replica: Replica) -> bool:
         with noting_connects() as addresses:

@@ -1,16 +1,18 @@
 """A typed Env whose world does not wait, as a `gymnasium.Env` with one step in each period."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..connections.feed import FrameFeed
 from ..env import Env, MultiAgentEnv, has_own
-from ..errors import EpisodeRestarted, GymwireError
+from ..errors import ConnectionFault, EpisodeRestarted, GymwireError
 from ..loop import wait
 from ..messages import Action, Frame
 from ..outcomes import flag
 from .adapter import ConnectedEnv
+from .hooks import hook_of
 
 # A new connection's first reset waits this long, or this many periods, to learn whether the outside has episodes.
 GRACE_S, GRACE_PERIODS = 1, 3
@@ -46,43 +48,52 @@ class RealTimeEnv(ConnectedEnv):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         return wait(self.session.request(self._play_period, self._message(action)))
 
+    def rest(self) -> None:
+        """No action will follow for a while, so the world gets the Env's safe one."""
+        if self.session.feed and (safe_action := hook_of(self.env, "safe_action")):
+            with contextlib.suppress(ConnectionFault):
+                wait(self.session.request(self.env.connection.send, safe_action().to_frame()))
+        self.session.due_at = None
+
     def _first_frame(self, seed: int | None) -> Frame:
         return wait(self.session.start(self._begin, seed))
 
     async def _begin(self, seed: int | None) -> Frame:
-        feed = self._feed()
-        self.on_beat(Beat(self._missed(feed)))
+        feed, session = self._feed(), self.session
+        self.on_beat(Beat(self._take_missed()))
         is_asked = seed is not None or not self._has_just_restarted(feed)
         if is_asked:
             feed.clear()
             await self.env.connection.send({"action_type": "env.reset", "seed": seed})
-        grace_ends_at = time.monotonic() + max(GRACE_S, GRACE_PERIODS * self.period_s)
-        while True:
-            await feed.peek()
-            frame, self._seen_at = feed.arrivals.popleft()
-            if feed.marks_episodes is None and time.monotonic() > grace_ends_at:
-                feed.marks_episodes = False
-            if _is_first(frame):
-                self._steps_in_doubt = RACE_STEPS * is_asked
-                break
-            is_newest = feed.marks_episodes is False and not feed.arrivals
-            if is_newest and not any(self._endings(frame, self._parse(frame)[0])):
-                self._steps_in_doubt = None
-                break
-        feed.due_at = feed.due_at and time.monotonic()
+        frame = await self._await_start(feed)
+        self._steps_in_doubt = RACE_STEPS * is_asked if _is_first(frame) else None
+        session.due_at = session.due_at and time.monotonic()
         return frame
+
+    async def _await_start(self, feed: FrameFeed) -> Frame:
+        """A first frame or, from an outside that marks none, the newest that is no ending."""
+        grace_ends_at, newest = time.monotonic() + max(GRACE_S, GRACE_PERIODS * self.period_s), None
+        while True:
+            if await feed.peek(grace_ends_at if feed.marks_episodes is None else None):
+                newest, self._seen_at = feed.arrivals.popleft()
+                if _is_first(newest):
+                    return newest
+            if feed.marks_episodes is None and time.monotonic() >= grace_ends_at:
+                feed.marks_episodes = False
+            is_candidate = feed.marks_episodes is False and not feed.arrivals
+            if is_candidate and newest is not None and not any(self._endings(newest, self._parse(newest)[0])):
+                return newest
 
     async def _play_period(self, action: Action) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         feed, now = self._feed(), time.monotonic()
         if feed.has_overflowed:
             raise EpisodeRestarted
         await self.env.connection.send(action.to_frame())
-        missed = self._missed(feed)
-        self.on_beat(Beat(missed, now - self._seen_at))
-        feed.due_at = (feed.due_at or now) + (missed + 1) * self.period_s
+        self.on_beat(Beat(self._take_missed(), now - self._seen_at))
+        due_at = self.session.due_at = (self.session.due_at or now) + self.period_s
 
         seen, total, terminated, truncated = None, 0.0, False, False
-        while not (terminated or truncated) and (arrival := await feed.peek(feed.due_at if seen else None)):
+        while not (terminated or truncated) and (arrival := await feed.peek(due_at if seen else None)):
             if _is_first(arrival.frame):
                 if not seen or self._steps_in_doubt != 0:
                     raise EpisodeRestarted(is_whole=self._steps_in_doubt == 0)
@@ -101,8 +112,13 @@ class RealTimeEnv(ConnectedEnv):
         oldest = feed.arrivals[0] if feed.arrivals and not feed.has_overflowed else None
         return bool(oldest) and _is_first(oldest.frame) and time.monotonic() - oldest.at < self.period_s
 
-    def _missed(self, feed: FrameFeed) -> int:
-        return 0 if feed.due_at is None else max(int((time.monotonic() - feed.due_at) / self.period_s), 0)
+    def _take_missed(self) -> int:
+        """The whole periods by which a request is overdue. They are not counted again."""
+        if self.session.due_at is None:
+            return 0
+        missed = max(int((time.monotonic() - self.session.due_at) / self.period_s), 0)
+        self.session.due_at += missed * self.period_s
+        return missed
 
     def _feed(self) -> FrameFeed:
         assert self.session.feed

@@ -46,6 +46,8 @@ class Session:
         # Whether an episode has begun on the latest connection. The adapter sets it.
         self.has_begun = False
         self.feed: FrameFeed | None = None
+        # In real time, when the next request should be sent. None while no world is waiting for one.
+        self.due_at: float | None = None
         self._deadline = RecurringDeadline()
         self._pairing: Pairing | None = None
         self._seen_quiet = False
@@ -131,6 +133,7 @@ class Session:
                 setattr(self.env, name, getattr(other.env, name))
             self._assigned, self._pairing, self.feed = other._assigned, other._pairing, other.feed
             self.is_open, self.has_begun, self._seen_quiet = True, other.has_begun, other._seen_quiet
+            self.due_at = other.due_at
             other.is_open, other._pairing, other.feed = False, None, None
 
     async def _connect(self) -> Pairing:
@@ -171,6 +174,8 @@ class Session:
     async def _disconnect(self) -> None:
         pairing, feed, was_open = self._pairing, self.feed, self.is_open
         self._pairing, self.feed, self.is_open = None, None, False
+        # The next client is another world.
+        self.due_at = None if getattr(self.env.connection, "listens", False) else self.due_at
         try:
             if feed:
                 await feed.close()
@@ -189,6 +194,7 @@ class Session:
         connection = self.env.connection
         try:
             async with asyncio.timeout(LET_GO_S):
+                await connection.recover()
                 # `exchange` would refuse to send while frames lie unread.
                 while connection.unread:
                     with contextlib.suppress(ConnectionFault, ProtocolError):

@@ -37,6 +37,12 @@ class _RepeatingEnv(gymnasium.Env):
         return copy.deepcopy(self.shown), 0.0, self.ends, False, {}
 
 
+def learning_wrapper_of(env: gymnasium.Env) -> str | None:
+    """The name of a layer whose observations depend on statistics of earlier episodes, if there is one."""
+    wrappers = [layer for layer in layers(env) if isinstance(layer, gymnasium.Wrapper)]
+    return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)
+
+
 def learns_statistics(wrapper: gymnasium.Wrapper) -> bool:
     """Whether the same episode looks different through the wrapper after another first episode.
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from .. import Action, Array, GymwireError, MultiAgentEnv, Observe, ProtocolError, TcpConnection
 from .models import action_class, field_name, observe_class
@@ -22,6 +23,8 @@ class Godot(MultiAgentEnv):
         await super().connect()
         await self.connection.send(HANDSHAKE)
         about = await self._ask({"type": "env_info"}, "env_info", "observation_space", "action_space")
+        if about.get("n_agents") == 0 or not about["observation_space"]:
+            raise GymwireError("The game has no agents. Add an AIController node to its scene.")
         self.published = {side: _shared(about[f"{side}_space"], side) for side in ("observation", "action")}
 
     @classmethod
@@ -62,9 +65,7 @@ class Godot(MultiAgentEnv):
         return reply
 
     def _entry(self, agent: int, observation: dict[str, Any]) -> dict[str, Any]:
-        fields = {
-            field_name(key): bytes.fromhex(value) if _is_image(key) else value for key, value in observation.items()
-        }
+        fields = {field_name(key): value for key, value in observation.items()}
         return {"agent": agent, "observe_type": TAG, **fields}
 
 
@@ -80,16 +81,20 @@ def _shared(spaces: dict[str, Any] | list[dict[str, Any]], side: str) -> dict[st
     return first
 
 
-def _is_image(key: str) -> bool:
-    return "2d" in key
+def _from_hex(pixels: Any) -> Any:
+    if isinstance(pixels, list) and pixels and isinstance(pixels[0], float):
+        raise ValueError('a key with "2d" in its name is an image, sent in hex. Rename this one')
+    return bytes.fromhex(pixels) if isinstance(pixels, str) else pixels
 
 
 def _observed(key: str, space: dict[str, Any]) -> Any:
     match space:
         case {"space": "box", "size": size}:
-            # Observations often leave the [-1, 1] that the plugin declares, so they get no bounds.
             shape = tuple(int(side) for side in np.ravel(size))
-            return Annotated[np.ndarray, Array(shape, "uint8" if _is_image(key) else "float32")]
+            if "2d" in key:
+                return Annotated[np.ndarray, Array(shape, "uint8"), BeforeValidator(_from_hex)]
+            # Observations often leave the [-1, 1] that the plugin declares, so they get no bounds.
+            return Annotated[np.ndarray, Array(shape)]
         case {"space": "discrete", "size": size}:
             return _choice(size)
     raise GymwireError(f"The game's observation {key} is {space}. Only box and discrete ones can be observed.")

@@ -47,7 +47,8 @@ class SchemaReader:
             amendment = amendments.get(key, {})
             if amendment != IGNORE:
                 annotation = self._annotation(part, amendment, f"{path}.{key}", within)
-                fields[key] = annotation, ... if self._is_played else part.get("default", ...)
+                # No default, which would hide a field that arrives under another name.
+                fields[key] = annotation, ...
             elif self._is_played and key in schema.get("required", ()):
                 raise GymwireError(f"{path}.{key} is required, so it cannot be ignored. Fix it with .const=VALUE.")
         return fields
@@ -86,9 +87,13 @@ class SchemaReader:
                     if self._is_played
                     else str
                 )
+            case "object" if "properties" in amendment:
+                return self._annotation({"properties": amendment["properties"]}, {}, f"{path}.properties", within)
             case "array":
                 return self._list(schema, amendment, path, within)
-        return self._lacks(path, "has no fixed layout", f"={IGNORE}")
+        form = ".properties.KEY.type=number for each key" if amended.get("type") else ".type=number or another type"
+        advice = f"={IGNORE}, or {path}{form}"
+        return self._lacks(path, "has no fixed layout", advice)
 
     def _number(self, schema: JsonSchema, path: str) -> Any:
         bounds: Any = {name: schema[keyword] for keyword, name in _BOUNDS.items() if keyword in schema}
@@ -106,7 +111,9 @@ class SchemaReader:
         item = self._annotation(schema.get("items", {}), of_items, f"{path}.items", within)
         lengths = schema | amendment
         if "maxItems" not in lengths:
-            return self._lacks(path, "has no greatest length", ".maxItems=NUMBER")
+            return self._lacks(
+                path, "has no greatest length", ".maxItems=NUMBER, and minItems too if the length is fixed"
+            )
         return Annotated[list[item], Field(min_length=lengths.get("minItems", 0), max_length=lengths["maxItems"])]
 
     def _lacks(self, path: str, problem: str, override: str) -> Any:
@@ -118,6 +125,7 @@ class SchemaReader:
 def _check_keywords(amendment: JsonSchema, path: str) -> None:
     numeric = [*_BOUNDS, "minItems", "maxItems"]
     known = {**dict.fromkeys(numeric, (int | float, "a number")), "enum": (list, "a list"), "type": (str, "a name")}
+    known |= {"properties": (dict, "a schema for each key")}
     for keyword, value in amendment.items():
         if keyword not in (*known, "const", "items"):
             raise GymwireError(f"{path}.{keyword} is no keyword. These are: {', '.join(known)}, const, items.")

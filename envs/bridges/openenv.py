@@ -58,6 +58,8 @@ class OpenEnv(Env):
             others = {key for each in tags for key in schemas[each]["properties"]} - schemas[tag]["properties"].keys()
             own = {key: value for key, value in amendments["observation"].items() if key not in others}
             fields = SchemaReader(schemas[tag], "env.kwargs.observation", False, problems).fields(own)
+            if not fields:
+                problems.append("The observation has no field left, so a policy would have nothing to see.")
             observes.append((schemas[tag].get("title", "Observation"), tag, fields))
         fields = SchemaReader(schemas["action"], "env.kwargs.action", True, problems).fields(amendments["action"])
         if problems:

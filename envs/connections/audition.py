@@ -17,7 +17,7 @@ Attach = Callable[[socket.socket, Inbox], Awaitable[Link]]
 
 
 class Audition:
-    """A link to whichever client answers first. While all are silent, waiting ones are told the same, and may win."""
+    """A link to whichever client answers first. While all are silent, surplus ones are told the same, and may win."""
 
     def __init__(self, inbox: Inbox, ticket: Ticket, attach: Attach) -> None:
         self._inbox, self._ticket, self._attach = inbox, ticket, attach
@@ -65,7 +65,7 @@ class Audition:
         await asyncio.sleep(HEAD_START_S)
         with contextlib.suppress(OSError):
             while True:
-                if client := await self._ticket.claim(waits=False):
+                if client := await self._ticket.claim(is_rival=True):
                     await self._add(client)
                 if len(self._candidates) > MAX_CANDIDATES:
                     self._drop(self._candidates[1])

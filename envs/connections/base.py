@@ -63,6 +63,9 @@ class Connection(ABC):
     async def send(self, data: Frame) -> None:
         """Send `{"action_type": tag, **fields}`."""
 
+    async def recover(self) -> None:  # noqa: B027
+        """Before an Env's last words: become able to send, if a failure or an unanswered request is in the way."""
+
     def __str__(self) -> str:
         url = getattr(self, "_connection_info", {}).get("url")
         return str(redact({"url": url})["url"]) if url else type(self).__name__

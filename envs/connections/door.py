@@ -27,8 +27,10 @@ MAX_REASONS_LOGGED = 20
 _SECRET_BYTES = 32
 _YES, _NO = b"y", b"n"
 
-# Reads a client's greeting, and may raise `TurnedAway`.
-Admit = Callable[[socket.socket], Awaitable[None]]
+_SEAT_BYTES = 4
+TEND_EVERY_S = 0.5
+
+Take = Callable[[socket.socket], Awaitable[None]]
 
 log = logging.getLogger(__name__)
 
@@ -37,21 +39,39 @@ class TurnedAway(Exception):
     """A client may not come in. The message says why."""
 
 
+class Doorman(NamedTuple):
+    """What a door needs to know of its protocol and its settings."""
+
+    scheme: str
+    # Equal for two that let the same clients in.
+    rules: object
+    # Reads a client's greeting, and may raise `TurnedAway`.
+    admit: Take
+    # Keeps a waiting client's connection alive, without blocking.
+    tend: Callable[[socket.socket], None]
+
+
 class Ticket(NamedTuple):
     """What a replica claims a door's clients with."""
 
     # A Unix socket's name, or the host and port of a relay.
     address: str | tuple[str, int]
     secret: bytes
+    replica: int = 0
 
-    async def claim(self, waits: bool) -> socket.socket | None:
-        """A socket that leads to a client, or None if there is no client."""
+    async def claim(self, is_rival: bool = False) -> socket.socket | None:
+        """A socket that leads to a client, or None if there is no client.
+
+        A rival to the replica's present client is not waited for, and is only one that no other replica could take.
+        """
         loop, is_relayed = asyncio.get_running_loop(), isinstance(self.address, tuple)
         with contextlib.ExitStack() as stack:
             channel = stack.enter_context(socket.socket(socket.AF_INET if is_relayed else socket.AF_UNIX))
             channel.setblocking(False)
             await loop.sock_connect(channel, self.address)
-            await loop.sock_sendall(channel, self.secret + (_YES if waits else _NO))
+            await loop.sock_sendall(
+                channel, self.secret + self.replica.to_bytes(_SEAT_BYTES) + (_YES if is_rival else _NO)
+            )
             await _readable(channel)
             answer, handed, *_ = socket.recv_fds(channel, 1, 1, socket.MSG_CMSG_CLOEXEC)
             if not answer:
@@ -71,8 +91,10 @@ class Door:
 
     _bound: ClassVar[dict[tuple[str, int], Door]] = {}
 
-    def __init__(self, scheme: str, host: str, port: int, admit: Admit) -> None:
-        self._key, self._admit = (host, port), admit
+    def __init__(self, host: str, port: int, doorman: Doorman) -> None:
+        self._key, self._doorman = (host, port), doorman
+        # How many replicas the run has, and those whose latest claim has got a client.
+        self.replicas, self._seated = 0, set[bytes]()
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             front = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -81,19 +103,31 @@ class Door:
                 f"Cannot listen at {host}:{port}: {error.strerror.partition(' (')[0] if error.strerror else error}. "
                 "Change env.connection.url."
             ) from None
-        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{front.getsockname()[1]}"
+        self.address = f"{f'[{host}]' if ':' in host else host}:{front.getsockname()[1]}"
         self._waiting, self._arrival = deque[socket.socket](), asyncio.Event()
         self._listeners, self._tasks, self._logged = list[socket.socket](), set[asyncio.Task[None]](), set[str]()
         self.ticket = Ticket(f"\0gymwire-door-{secrets.token_hex(8)}", secrets.token_bytes(_SECRET_BYTES))
         self._serve(front, self._take_client)
         claims = socket.create_server(self.ticket.address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
         self._serve(claims, self._take_claim)
+        self._run(self._tend_waiting)
 
     @classmethod
-    def at(cls, scheme: str, host: str, port: int, admit: Admit) -> Door:
-        if (host, port) not in cls._bound:
-            cls._bound[host, port] = cls(scheme, host, port, admit)
-        return cls._bound[host, port]
+    def at(cls, host: str, port: int, doorman: Doorman) -> Door:
+        door = cls._bound[host, port] = cls._bound.get((host, port)) or cls(host, port, doorman)
+        door.appoint(doorman)
+        return door
+
+    @property
+    def url(self) -> str:
+        return f"{self._doorman.scheme}://{self.address}"
+
+    def appoint(self, doorman: Doorman) -> None:
+        """Those who were let in under other rules are sent away."""
+        if doorman[:2] != self._doorman[:2]:
+            self._doorman, waiting, self._waiting = doorman, self._waiting, deque()
+            while waiting:
+                waiting.popleft().close()
 
     def relay_from(self, host: str) -> Ticket:
         """A ticket for replicas on other machines, which reach this one at `host`."""
@@ -113,7 +147,7 @@ class Door:
             del self._bound[self._key]
             wait(end(), GREETING_S)
 
-    def _serve(self, listener: socket.socket, take: Admit) -> None:
+    def _serve(self, listener: socket.socket, take: Take) -> None:
         async def accept() -> None:
             while True:
                 try:
@@ -130,11 +164,16 @@ class Door:
                 accepted.setblocking(False)
                 await take(accepted)
 
-        async def begin() -> None:
-            self._start(accept())
-
         listener.setblocking(False)
         self._listeners.append(listener)
+        self._run(accept)
+
+    def _run(self, work: Callable[[], Awaitable[None]]) -> None:
+        """`_start`, from any thread."""
+
+        async def begin() -> None:
+            self._start(work())
+
         spawn(begin())
 
     def _start(self, work: Awaitable[None]) -> None:
@@ -142,10 +181,17 @@ class Door:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    async def _tend_waiting(self) -> None:
+        while True:
+            await asyncio.sleep(TEND_EVERY_S)
+            for client in list(self._waiting):
+                with contextlib.suppress(OSError):
+                    self._doorman.tend(client)
+
     async def _take_client(self, client: socket.socket) -> None:
         try:
             async with asyncio.timeout(GREETING_S):
-                await self._admit(client)
+                await self._doorman.admit(client)
             if len(self._waiting) >= MAX_WAITING_CLIENTS:
                 self._waiting = deque(filter(_is_still_there, self._waiting))
             if len(self._waiting) >= MAX_WAITING_CLIENTS:
@@ -161,12 +207,19 @@ class Door:
 
     async def _take_claim(self, channel: socket.socket) -> None:
         async with asyncio.timeout(GREETING_S):
-            claim = await asyncio.get_running_loop().sock_recv(channel, _SECRET_BYTES + 1)
+            claim = await asyncio.get_running_loop().sock_recv(channel, _SECRET_BYTES + _SEAT_BYTES + 1)
         if not hmac.compare_digest(claim[:_SECRET_BYTES], self.ticket.secret):
             return
-        if not (client := await self._next_client(CLAIM_S if claim.endswith(_YES) else 0)):
+        replica, is_rival, client = claim[_SECRET_BYTES:-1], claim.endswith(_YES), None
+        if not is_rival:
+            self._seated.discard(replica)
+            client = await self._next_client(CLAIM_S)
+        elif len(self._seated) >= self.replicas:
+            client = await self._next_client(0)
+        if not client:
             channel.send(_NO)
             return
+        self._seated.add(replica)
         is_relayed = channel.family != socket.AF_UNIX
         try:
             if not _is_still_there(channel):

@@ -25,8 +25,6 @@ class FrameFeed:
         self.has_overflowed = False
         # Whether the sender marks the first frame of an episode. None until that is known.
         self.marks_episodes: bool | None = None
-        # When the next request should be sent. None until the first action has been.
-        self.due_at: float | None = None
         self._failure: Exception | None = None
         self._news = asyncio.Event()
         self._task = asyncio.create_task(self._listen(connection))

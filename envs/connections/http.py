@@ -29,6 +29,18 @@ class HttpConnection(JsonConnection):
         self._url, self._secure = without_login(url), url.scheme == "https"
         self._headers = {"Content-Type": "application/json"} | headers_of(self._connection_info, url)
 
+    async def connect(self) -> None:
+        import aiohttp
+
+        # Without `unsafe`, a server that is named by its IP address could set no cookie.
+        self._name, self._cookies = uuid.uuid4().hex, aiohttp.CookieJar(unsafe=True)
+        await super().connect()
+
+    async def recover(self) -> None:
+        """The session goes on."""
+        self.close()
+        await super().connect()
+
     async def _open(self, inbox: Inbox) -> Link:
         return await TaskLink.start(self._converse, inbox)
 
@@ -37,9 +49,8 @@ class HttpConnection(JsonConnection):
 
         tls = tls_context(self._connection_info.get("ca_file")) if self._secure else True
         async with aiohttp.ClientSession(
-            headers=self._headers | {SESSION_HEADER: uuid.uuid4().hex},
-            # Otherwise a server that is named by its IP address could set none.
-            cookie_jar=aiohttp.CookieJar(unsafe=True),
+            headers=self._headers | {SESSION_HEADER: self._name},
+            cookie_jar=self._cookies,
             timeout=aiohttp.ClientTimeout(),
         ) as session:
             is_open.set()

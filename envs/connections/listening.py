@@ -8,11 +8,11 @@ from ..errors import GymwireError, NoClient, brief
 from .admission import Admission
 from .audition import Audition
 from .base import Inbox, JsonConnection, Link
-from .door import Door, Ticket
+from .door import Door, Doorman, Ticket
 
-# Under these keys of `connection_info`, a run tells its connections where the door is, and that each client which
-# comes there has been launched by the run.
-TICKET_KEY, LAUNCHED_KEY = "_ticket", "_is_launched"
+# Under these keys of `connection_info`, a run tells its connections where the door is, and whether its port is
+# known only to a program that the run has launched.
+TICKET_KEY, PRIVATE_KEY = "_ticket", "_has_own_port"
 
 
 class ListenableConnection(JsonConnection):
@@ -29,7 +29,8 @@ class ListenableConnection(JsonConnection):
 
     def door(self) -> Door:
         """The door at this address, which is bound if this process has none there yet."""
-        return Door.at(*self._address, self._admit)
+        scheme, host, port = self._address
+        return Door.at(host, port, Doorman(scheme, vars(self._admission), self._admit, self._tend))
 
     @abstractmethod
     async def _dial(self, inbox: Inbox) -> Link: ...
@@ -42,6 +43,9 @@ class ListenableConnection(JsonConnection):
     async def _attach(self, client: socket.socket, inbox: Inbox) -> Link:
         """In the replica's process: take over a client that has been admitted."""
 
+    def _tend(self, client: socket.socket) -> None:
+        """At the door: do what keeps a waiting client from giving up."""
+
     def _known_keys(self) -> tuple[str, ...]:
         return (*super()._known_keys(), *(("token", "origins") if self.listens else ()))
 
@@ -53,9 +57,9 @@ class ListenableConnection(JsonConnection):
         if not self.listens:
             return await self._dial(inbox)
         ticket: Ticket = self._connection_info.get(TICKET_KEY) or self.door().ticket
-        if not (client := await ticket.claim(waits=True)):
+        if not (client := await ticket.claim()):
             raise NoClient(f"no client has connected to {self}")
-        if self._connection_info.get(LAUNCHED_KEY):
+        if self._connection_info.get(PRIVATE_KEY):
             return await self._attach(client, inbox)
         audition = Audition(inbox, ticket, self._attach)
         await audition.begin(client)

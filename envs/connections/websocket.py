@@ -10,7 +10,7 @@ from ..errors import ConnectionFault, GymwireError
 from .base import Inbox, Link
 from .listening import ListenableConnection
 from .urls import headers_of, parse_url, tls_context, without_login
-from .websocket_server import AcceptedSocket, shake_hands
+from .websocket_server import AcceptedSocket, answer_ping, shake_hands
 
 # Failures are raised and counted, so picows need not log each one too.
 _SILENT = logging.Logger("gymwire.websocket", logging.CRITICAL)
@@ -32,6 +32,8 @@ class WebSocketConnection(ListenableConnection):
         self._headers = headers_of(self._connection_info, url)
         if self.listens and self._secure:
             raise GymwireError("Gymwire does not listen with TLS. Listen at ws://, behind a proxy that serves wss://.")
+        if self.listens and (url.query or url.username):
+            raise GymwireError("An address to listen at has no login or query. For a secret, set env.connection.token.")
         self._listen_at("ws", url.hostname or "127.0.0.1", url.port or 0)
 
     async def _dial(self, inbox: Inbox) -> Link:
@@ -53,6 +55,9 @@ class WebSocketConnection(ListenableConnection):
 
     async def _admit(self, client: socket.socket) -> None:
         await shake_hands(client, self._admission)
+
+    def _tend(self, client: socket.socket) -> None:
+        answer_ping(client)
 
     async def _attach(self, client: socket.socket, inbox: Inbox) -> Link:
         return await AcceptedSocket.on(client, inbox)

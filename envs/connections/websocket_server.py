@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from websockets.exceptions import PayloadTooBig
-from websockets.frames import DATA_OPCODES, CloseCode, Frame
+from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.server import ServerProtocol
@@ -22,6 +22,7 @@ from .base import Inbox
 from .door import MAX_GREETING_BYTES, TurnedAway
 
 _SILENT = logging.Logger("gymwire.websocket", logging.CRITICAL)
+_LONGEST_PING = 131
 
 
 async def shake_hands(client: socket.socket, admission: Admission) -> None:
@@ -41,6 +42,16 @@ async def shake_hands(client: socket.socket, admission: Admission) -> None:
     await loop.sock_sendall(client, response.serialize())
     if response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
         raise TurnedAway(objection or "it does not speak WebSocket")
+
+
+def answer_ping(client: socket.socket) -> None:
+    """If one is the next frame. All else is left for the replica that gets this client."""
+    head = client.recv(_LONGEST_PING, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    # After two bytes of header, of which the second has the length, come four of the mask.
+    if len(head) > 1 and head[0] == 0x80 | Opcode.PING and len(head) >= (size := 6 + head[1] % 0x80):
+        protocol = ServerProtocol(state=State.OPEN, logger=_SILENT)
+        protocol.receive_data(client.recv(size))
+        client.send(b"".join(protocol.data_to_send()))
 
 
 def _objection_to(request: Request, admission: Admission, port: int) -> str | None:

@@ -36,12 +36,26 @@ class Entry(NamedTuple):
     totals: OwnTotals | None = None
 
 
+class ByAgent(tuple[Any, ...]):
+    """An answer that a world gives for each of its agents."""
+
+
 class Crowd(gymnasium.Env):
     """A world with many agents, as a `gymnasium.Env` that has the spaces of one agent.
 
     What it observes is a list of entries. Its action maps each agent that the latest entries have `asked` to that
     agent's action. It pays no reward of its own, and its episode ends when it needs a reset.
     """
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """A method of the world's own, for a callback."""
+        return self.get_wrapper_attr(name)(*arguments, **keywords)
+
+    def assign(self, name: str, value: Any) -> None:
+        setattr(self, name, value)
+
+    def learning_wrapper(self) -> str | None:
+        """The name of one inside the world whose observations depend on statistics of earlier episodes."""
 
 
 def is_crowd(env: gymnasium.Env) -> bool:

@@ -1,13 +1,15 @@
 """PettingZoo's two kinds of env as crowds. They are known by their methods, so PettingZoo is not imported."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import GymwireError
 from .crowd import Crowd, Entry, shared_space
 
 
 def is_petting_zoo(env: Any) -> bool:
-    return hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None))
+    return inspect.ismethod(getattr(env, "action_space", None))
 
 
 def as_crowd(env: Any) -> Crowd:
@@ -19,10 +21,20 @@ class _PettingZooCrowd(Crowd):
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        agents = env.possible_agents
+        if not (agents := getattr(env, "possible_agents", None)):
+            raise GymwireError(f"{type(env).__name__} needs possible_agents, with at least one, to tell its spaces.")
         self.observation_space = shared_space({agent: env.observation_space(agent) for agent in agents}, "observation")
         self.action_space = shared_space({agent: env.action_space(agent) for agent in agents}, "action")
         self._playing = set[Any]()
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or hasattr(self.env.unwrapped, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self if hasattr(self, name) else self.env.unwrapped, name)
+
+    def assign(self, name: str, value: Any) -> None:
+        setattr(self.env.unwrapped, name, value)
 
     def close(self) -> None:
         self.env.close()

@@ -1,16 +1,18 @@
 """A Gymnasium `VectorEnv` as a crowd, in which each sub-environment is an agent."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from ..adapters.wrappers import learning_wrapper_of
 from ..errors import GymwireError
-from .crowd import Crowd, Entry
+from .crowd import ByAgent, Crowd, Entry
 
 
 class VectorCrowd(Crowd):
@@ -24,6 +26,9 @@ class VectorCrowd(Crowd):
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         # The latest action of each env. One that is being restarted gets its own again, and ignores it.
         self._actions: list[Any] = [None] * self._count
+        # The vector env itself, if it is made of Gymnasium envs that can be asked.
+        self._parts = env.unwrapped if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) else None
+        self._has_masks = self._parts is not None and self.has_wrapper_attr("action_masks")
         if _is_env_pool(env) and (env.is_async or env.config["max_num_players"] > 1):  # pyright: ignore
             raise GymwireError("An EnvPool must step all its envs at once, with one player each. Leave batch_size out.")
 
@@ -46,18 +51,51 @@ class VectorCrowd(Crowd):
             entries = self._with_restarts(entries, has_ended, infos)
         return entries, 0.0, False, False, {}
 
+    def has_wrapper_attr(self, name: str) -> bool:
+        if self._parts is None:
+            return hasattr(self.env.unwrapped, name)
+        return all(self._parts.call("has_wrapper_attr", name))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        if self._parts is None:
+            return getattr(self if hasattr(self, name) else self.env.unwrapped, name)
+        return self.call("get_wrapper_attr", name) if self.has_wrapper_attr(name) else getattr(self, name)
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        # An async env would close at a missing name.
+        if self._parts is None or not self.has_wrapper_attr(name):
+            return super().call(name, *arguments, **keywords)
+        return ByAgent(self._parts.call(name, *arguments, **keywords))
+
+    def assign(self, name: str, value: Any) -> None:
+        if self._parts is None:
+            setattr(self.env.unwrapped, name, value)
+        else:
+            self._parts.set_attr(name, [value] * self._count)
+
+    def learning_wrapper(self) -> str | None:
+        layer = self.env
+        while isinstance(layer, VectorWrapper):
+            if hasattr(layer, "obs_rms"):
+                return type(layer).__name__
+            layer = layer.env
+        if isinstance(self._parts, AsyncVectorEnv):
+            with contextlib.closing(self._parts.env_fns[0]()) as specimen:
+                return learning_wrapper_of(specimen)
+        return None if self._parts is None else learning_wrapper_of(self._parts.envs[0])
+
     def close(self) -> None:
         self.env.close()
 
-    def _with_restarts(self, entries: list[Entry], has_ended: np.ndarray, infos: dict[str, Any]) -> list[Entry]:
+    def _with_restarts(self, entries: list[Entry], has_ended: np.ndarray, infos: Any) -> list[Entry]:
         ended = np.flatnonzero(has_ended).tolist()
         if self._mode is AutoresetMode.DISABLED:
             starts = self._starts(*self.env.reset(options={"reset_mask": has_ended}))
         else:
             starts = [entry._replace(reward=0.0, terminated=False, truncated=False) for entry in entries]
             for agent in ended:
-                last_info = _InfoRow(infos.get("final_info", {}), agent)
-                entries[agent] = entries[agent]._replace(observation=infos["final_obs"][agent], info=last_info)
+                info = infos[agent] if isinstance(infos, list) else _InfoRow(infos, agent)
+                entries[agent] = entries[agent]._replace(observation=info["final_obs"], info=info.get("final_info", {}))
         return entries + [starts[agent] for agent in ended]
 
     def _starts(self, observations: Any, infos: dict[str, Any]) -> list[Entry]:
@@ -68,8 +106,17 @@ class VectorCrowd(Crowd):
         """Of a copy, since the env may write its next observations into the same arrays."""
         return iterate(self._batched, copy.deepcopy(observations))
 
-    def _infos(self, infos: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
-        return map(_InfoRow, itertools.repeat(infos), itertools.count()) if infos else itertools.repeat({})
+    def _infos(self, infos: dict[str, Any] | list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
+        if self._has_masks:
+            masks = self.call("action_masks")
+            return ({**info, "action_mask": mask} for info, mask in zip(_by_env(infos), masks, strict=False))
+        return _by_env(infos)
+
+
+def _by_env(infos: dict[str, Any] | list[dict[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    if isinstance(infos, list):
+        return iter(infos)
+    return map(_InfoRow, itertools.repeat(infos), itertools.count()) if infos else itertools.repeat({})
 
 
 class _InfoRow(Mapping[str, Any]):

@@ -4,16 +4,22 @@ import contextlib
 import json
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
 from support import callback, evaluated, free_port, is_listening, resumed, rows_of, running_simulator, train, wait_until
 from toys import Spy
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from gymwire.envs import GymwireError
+from gymwire.envs.connections import audition
+from gymwire.envs.examples.simulator import LedgerWorld
 from gymwire.train.cli import run
+from gymwire.workers.acting.jobs import Jobs
 
 pytestmark = pytest.mark.slow
 
@@ -113,3 +119,35 @@ def test_the_wait_for_clients_ends_with_a_reason(url):
         train(*listening(url), "env.launch=sh -c 'echo no licence; exit 3'")
     with pytest.raises(GymwireError, match=r"Each replica needs a client.*env.launch_per=replica"):
         train(*listening(url), "env.launch=sh -c 'sleep 60' %port%", "env.launch_timeout_s=1")
+
+
+class Once:
+    """A ledger that dials once, and takes `loading_s` for its first reply. Without that, it never answers."""
+
+    def __init__(self, url, loading_s=None):
+        wait_until(lambda: is_listening(int(url.rpartition(":")[2])))
+        self.socket, self.replies = connect(url, close_timeout=0.1).__enter__(), 0
+        threading.Thread(target=self.talk, args=[loading_s], daemon=True).start()
+
+    def talk(self, loading_s):
+        world = LedgerWorld()
+        with contextlib.suppress(ConnectionClosed):
+            for request in self.socket:
+                if loading_s is not None:
+                    time.sleep(loading_s * (not self.replies))
+                    self.socket.send(json.dumps(world.answer(json.loads(request))))
+                    self.replies += 1
+
+
+@pytest.mark.timeout(200)
+def test_slow_clients_are_all_kept_and_a_silent_one_holds_up_neither_the_start_nor_an_evaluation(url, monkeypatch):
+    monkeypatch.setattr(audition, "HEAD_START_S", 0.1)
+    monkeypatch.setattr(Jobs.drain, "__defaults__", (0.2,))
+    with ThreadPoolExecutor() as threads:
+        clients = threads.submit(lambda: [Once(url), *(Once(url, 1) for _ in range(3))])
+        summary = train(*listening(url), *PPO, "steps=2048", "eval.every=512", "env.timeout_s=250")
+        assert not summary["faults"] and all(client.replies > 20 for client in clients.result()[1:])
+        threads.submit(lambda: [Once(url), Once(url, 0)])
+        assert evaluated("run=run", "env.period_s=0.002", "eval.episodes=3", "env.timeout_s=250")["eval_episodes"] == 3
+    with pytest.raises(GymwireError, match=f"No client at {url} has made a step"):
+        evaluated("run=run", "env.patience_s=0.3")

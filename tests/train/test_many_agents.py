@@ -1,5 +1,6 @@
 """Training worlds with many agents: the buffers hold each agent's real steps, and scores are by agent's episode."""
 
+import contextlib
 import io
 import sys
 from collections import Counter
@@ -8,15 +9,28 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from crowded import PlainLedger
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import NormalizeObservation
+from gymnasium.wrappers.vector import DictInfoToList
+from gymnasium.wrappers.vector import NormalizeObservation as VectorNormalizeObservation
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
+from stable_baselines3.common.envs import BitFlippingEnv
 from support import SHARED, evaluated, resumed, rows_of, train
+from toy_envs import Gated
 from toys import Spy, spy
 
 from gymwire.envs import GymwireError
 from gymwire.envs.examples.ledger import Entry
+from gymwire.envs.recipe import recipe_for
 from gymwire.train import load_policy
 from gymwire.train.cli import run
 from gymwire.workers import RayVecEnv
+from gymwire.workers.hosts.base import Placement, PoolListener
+from gymwire.workers.pool import Pool
+from gymwire.workers.vec_env import PoolVecEnv
+from gymwire.workers.worlds.scores import ScoreUnit
+from gymwire.workers.worlds.spec import ReplicaSpec
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +53,7 @@ def test_the_ledger_has_no_wrong_row_under_faults(simulator, pace, algo):
     else:
         assert check_rollout_buffers(Spy.last, "free") > 8
     assert {(row["length"], row["agent"]) for row in rows_of("run/episodes.csv")} == {("20", str(n)) for n in range(4)}
-    assert (summary["eval_episodes"], summary["eval_mean_length"]) == (6, 20)
+    assert (summary["eval_episodes"], summary["eval_mean_length"]) == (8, 20)
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the independent simulator")
@@ -92,13 +106,53 @@ def test_a_run_with_wrappers_is_scored_in_the_worlds_units_resumed_evaluated_and
     assert "each replica counts for 3 agents, so SB3 sees 6 envs" in capsys.readouterr().out.partition("Resuming")[2]
     assert (summary["eval_mean_length"], summary["eval_mean_wrapped_reward"]) == (10, 0)
     assert all(float(row["reward"]) > 0.4 and row["length"] == "10" for row in rows_of("run/episodes.csv"))
-    assert evaluated("run=run", "eval.episodes=7")["eval_episodes"] == 7
+    assert evaluated("run=run", "eval.episodes=7")["eval_episodes"] == 10
     assert load_policy("run").act(Entry(episode=0, step=0, last=0)).choice in range(4)
 
 
 def test_only_each_agents_first_episode_is_scored_however_short_the_others_are():
     summary = train("env.id=crowded:Race", "env.replicas=1", *PPO, "steps=96", "eval.episodes=5")
-    assert summary["eval_rewards"] == [1, 2, 3, 1, 2]
+    assert summary["eval_rewards"] == [1, 2, 3, 1, 2, 3]
+    assert evaluated("run=run", "eval.episodes=1")["eval_rewards"] == [1, 2, 3]
+
+
+def test_a_world_with_fewer_agents_than_in_training_plays_more_seeds():
+    train("env.id=crowded:vector", "env.kwargs.count=8", "env.replicas=1", *PPO, "steps=256", "eval.episodes=0")
+    assert evaluated("run=run", "env.kwargs.count=1", "eval.episodes=9")["eval_episodes"] == 9
+
+
+def flipping():
+    return SyncVectorEnv([lambda: BitFlippingEnv(3, max_steps=3)] * 2)
+
+
+def gated():
+    return DictInfoToList(SyncVectorEnv([Gated] * 2, autoreset_mode="SameStep"))
+
+
+def normalised(inside):
+    envs = SyncVectorEnv([lambda: NormalizeObservation(PlainLedger()) if inside else PlainLedger()])
+    return envs if inside else VectorNormalizeObservation(envs)
+
+
+def test_the_envs_of_a_vector_env_are_asked_for_rewards_masks_and_attributes():
+    her = "algo.replay_buffer_class=stable_baselines3.HerReplayBuffer"
+    train(f"env.id={__name__}:flipping", "env.replicas=1", *DQN, her, "steps=300", output="her")
+    train(f"env.id={__name__}:gated", "env.replicas=1", "algo=maskable_ppo", *PPO, "steps=64", output="masked")
+    with contextlib.closing(
+        Pool(ReplicaSpec(recipe_for("crowded:vector"), (0,)), 2, Placement(count=0), PoolListener())
+    ) as pool:
+        pool.begin()
+        pool.agents = 3
+        env = PoolVecEnv(pool, ScoreUnit())
+        env.set_attr("level", 4, 5)
+        assert env.get_attr("level", [3, 5]) == [4, 4] and not env.has_attr("level")
+        assert [entry[0] for entry in env.get_attr("entry")] == pool.observe()[:, 0].tolist()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_vector_env_that_normalises_its_observations_is_refused(inside):
+    with pytest.raises(GymwireError, match="NormalizeObservation learns from the observations"):
+        train(f"env.id={__name__}:normalised", f"env.kwargs.inside={inside}")
 
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")

@@ -118,7 +118,7 @@ def test_actions_go_on_through_updates_and_evaluations_and_the_safe_one_is_the_l
         assert resumed("steps=112")["real_time"]["periods"] > 96
         assert evaluated("run=run")["eval_rewards"] == [15, 15]
         assert run("check", list(machine_env(port))) == 0
-        assert machine.requests.count(2) == 4 and machine.requests[-1] == 2
+        assert machine.requests.count(2) == 5 and machine.requests[-1] == 2
 
 
 @pytest.mark.parametrize("cause", ["Ctrl-C", "a bad frame"])

@@ -45,9 +45,8 @@ class EvalSettings(Section):
         default=None, description="evaluate on the training connections (null: where a second might share a world)"
     )
 
-    def seeds(self, agents: int = 1) -> range:
-        """A world's agents are often seeded with the numbers that follow its own, so those are left out."""
-        return range(self.seed, self.seed + self.episodes, agents)
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.episodes)
 
 
 class CheckpointSettings(Section):

@@ -11,9 +11,10 @@ from .seat import Seat
 
 
 class CrowdPlayer(Player):
-    """A player that scores the first episode of each agent, in the order in which they appear, up to `most` on a seed.
+    """A player that scores the first episode of each agent, until all that have begun are over.
 
-    An agent's later episodes do not count: the short ones would be the first to end.
+    An agent's later episodes do not count: the short ones would be the first to end. Once any episode has ended, a
+    newcomer counts only while fewer than `most` do, so that a steady flow of them does not go on for ever.
     """
 
     def __init__(self, replica: Replica, actor: Actor, max_steps: int, is_alone: bool, most: int) -> None:
@@ -53,7 +54,8 @@ class _ScoreSheet:
 
     def before_step(self, seat: Seat) -> None:
         self._check(seat.observation)
-        if seat.agent not in self.episodes and len(self.episodes) < self._most:
+        has_room = len(self.open) == len(self.episodes) or len(self.episodes) < self._most
+        if has_room and seat.agent not in self.episodes:
             self.episodes[seat.agent] = None
             self.open.add(seat)
 

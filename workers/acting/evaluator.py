@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..worlds.isolation import fingerprint
 from ..worlds.replica import OutOfPatience, Replica, Vacant
@@ -27,7 +27,7 @@ class EvalTerms(NamedTuple):
     is_last: bool = False
     # Whether a replica that has run out of patience just leaves its seeds unplayed.
     outlives_replicas: bool = False
-    # For crowds, the most agents that are scored on one seed. 0 for other worlds.
+    # For crowds, the agents on one seed beyond which no latecomer is scored. 0 for other worlds.
     agents: int = 0
 
 
@@ -43,7 +43,7 @@ class Evaluator:
         replicas: Sequence[Replica],
         scheduler: Scheduler,
         guest_of: Callable[[Replica], contextlib.AbstractContextManager[Replica]],
-        lending: Callable[[int], contextlib.AbstractContextManager[None]],
+        lending: Callable[[int], contextlib.AbstractContextManager[Any]],
     ) -> None:
         self._replicas, self._scheduler, self._guest_of, self._lending = replicas, scheduler, guest_of, lending
         self.has_borrowed = False
@@ -102,9 +102,6 @@ class Evaluator:
         replica = self._replicas[row]
         if terms.is_last and replica.first_reset_s is None:
             lease.enter_context(self._lending(row))
-            if replica.spec.recipe.period_s:
-                # Nothing else would give the world an action.
-                lease.callback(replica.close)
             return replica
         if not (terms.borrows or row in self._full):
             guest = lease.enter_context(self._guest_of(replica))

@@ -11,12 +11,13 @@ from .eval_episodes import EvalEpisode
 class SeedDealer:
     """The dealer of seeds, round after round. Those that a replica leaves unplayed go to the others.
 
-    Which replica plays a seed does not depend on the number of workers. Where clients come and go, all replicas
-    are tried again and again, until none has played a seed for `patience_s`.
+    Which replica plays a seed does not depend on the number of workers. Where clients come and go at `url`, all
+    replicas are tried again and again, until none has played a seed for `patience_s`.
     """
 
-    def __init__(self, seeds: Sequence[int], shards: Sequence[range], patience_s: float = 0) -> None:
-        self._unplayed, self._shards, self._patience_s = list(seeds), shards, patience_s
+    def __init__(self, seeds: Sequence[int], shards: Sequence[range], patience_s: float, url: str | None) -> None:
+        self._unplayed, self._shards, self._patience_s = list(seeds), shards, patience_s if url else 0
+        self._absent = f"No client at {url}" if url else "No replica"
         # By the index of each replica that has left none so far.
         self._hands: dict[int, list[int]] = {}
         self._gives_up_at = math.inf
@@ -29,7 +30,7 @@ class SeedDealer:
             return {}
         if not self._hands:
             if time.monotonic() >= self._gives_up_at:
-                raise GymwireError("No replica has made a step of the evaluation within env.patience_s.")
+                raise GymwireError(f"{self._absent} has made a step of the evaluation within env.patience_s.")
             self._gives_up_at = min(self._gives_up_at, time.monotonic() + self._patience_s)
             self._hands = {index: [] for shard in self._shards for index in shard}
         hands = self._hands = {index: self._unplayed[at :: len(self._hands)] for at, index in enumerate(self._hands)}

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from ...envs.crowds.crowd import Crowd
+
 MAX_CALLS = 10_000
 # What SB3 and its algorithms call at every step, only to ask.
 _QUESTIONS = {"action_masks", "compute_reward", "render"}
@@ -19,6 +21,9 @@ class EnvCall(NamedTuple):
     assigns: bool = False
 
     def __call__(self, env: gymnasium.Env) -> Any:
+        if isinstance(crowd := env.unwrapped, Crowd):
+            reach = crowd.assign if self.assigns else crowd.call
+            return reach(self.name, *self.arguments, **self.keywords)
         if self.assigns:
             return setattr(env, self.name, *self.arguments)
         return env.get_wrapper_attr(self.name)(*self.arguments, **self.keywords)

@@ -16,6 +16,7 @@ from ...envs.connections.pairing import QUIET_S
 from ...envs.crowds.crowd import asked
 from ...envs.errors import ConnectionFault, EpisodeRestarted, GymwireError, NoClient, ProtocolError
 from ...envs.loop import deadline, wait
+from ...envs.portal import await_here, with_portal
 from ..batches import allocate, each
 from .calls import CallJournal, EnvCall
 from .simulators import Simulator
@@ -78,7 +79,8 @@ class Replica:
         self.on_beat: Callable[[Beat], None] = lambda _: None
         self._has_worked = spec.proven
         self._listens, self._takes_strangers = spec.recipe.listens(), spec.recipe.has_one_door()
-        self._awaits_client = True
+        self._awaits_client, self._is_beginning = True, False
+        self._early_begin: asyncio.Task[Exception | None] | None = None
         self._failures, self._failing_since = 0, 0.0
         # Set while a replica that has reset after a fault waits to be asked for its next step.
         self._idle_since: float | None = None
@@ -94,12 +96,52 @@ class Replica:
 
     def begin(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Start an episode. Without a seed the env goes on from its own generator, if it has been seeded."""
+        if not (self._finish_early_begin() and seed is None):
+            self._begin(seed, options)
+
+    def begin_early(self) -> None:
+        """On the event loop: look for a client and start its episode, while the caller goes on. `begin` waits for that.
+
+        Raises what has ended the last such try.
+        """
+
+        def begin() -> Exception | None:
+            try:
+                return self._begin(None, None)
+            except Exception as error:
+                return error
+
+        if self._early_begin and self._early_begin.done():
+            self._finish_early_begin()
+        if not (self.has_client() or self._is_beginning or self._early_begin):
+            self._early_begin = asyncio.create_task(with_portal(begin))
+
+    def has_client(self) -> bool:
+        """Whether it is connected to one that has answered."""
+        session = self.stack and self.stack.typed and self.stack.typed.session
+        return bool(session and session.is_open and session.has_begun and self.first_reset_s is not None)
+
+    def _finish_early_begin(self) -> bool:
+        """Whether there was one, and its episode has not been used."""
+        if not (task := self._early_begin):
+            return False
+        was_running, self._early_begin = not task.done(), None
+        error = await_here(task) if was_running else task.result()
+        if error and not isinstance(error, Vacant):
+            raise error
+        return was_running and not error
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
         if self._idle_since:
             self._skip_idle_time(self._idle_since)
         if seed is not None:
             self.tally.take()
             self.tally.discard()
-        self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
+        self._is_beginning = True
+        try:
+            self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
+        finally:
+            self._is_beginning = False
         if not self._has_worked:
             self._has_worked, self._failures = True, 0
         self._idle_since = time.monotonic() if self._failures else None
@@ -221,6 +263,18 @@ class Replica:
             elif self.stack is not training:
                 self.close()
             self.abandon()
+
+    def stop_looking(self) -> None:
+        """On the event loop: end what `begin_early` has started."""
+        task, self._early_begin = self._early_begin, None
+        if task:
+            task.cancel()
+            wait(asyncio.wait([task], timeout=LONGEST_PAUSE_S))
+
+    def rest(self) -> None:
+        """For a real-time world that will get no action for a while."""
+        if self.stack and isinstance(self.stack.typed, RealTimeEnv):
+            self.stack.typed.rest()
 
     def close(self) -> None:
         stack, self.stack, self.observation = self.stack, None, None

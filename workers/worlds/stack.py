@@ -16,8 +16,8 @@ from ...envs.adapters.adapter import TypedAdapter
 from ...envs.adapters.fitting import fit
 from ...envs.adapters.masks import MaskLayout
 from ...envs.adapters.threaded import Threaded
-from ...envs.adapters.wrappers import layers, learns_statistics
-from ...envs.crowds.crowd import is_crowd
+from ...envs.adapters.wrappers import layers, learning_wrapper_of
+from ...envs.crowds.crowd import Crowd, is_crowd
 from ...envs.crowds.wrapped import WrappedCrowd
 from .masks import MaskGuard, mask_method
 from .meter import EpisodeMeter
@@ -113,9 +113,10 @@ class EnvStack:
 
     def learning_wrapper(self) -> str | None:
         """The name of a wrapper whose observations depend on statistics of earlier episodes, if there is one."""
-        outermost = self.wrapped.specimen if isinstance(self.wrapped, WrappedCrowd) else self.wrapped
-        wrappers = [layer for layer in layers(outermost) if isinstance(layer, gymnasium.Wrapper)]
-        return next((type(wrapper).__name__ for wrapper in wrappers if learns_statistics(wrapper)), None)
+        if not isinstance(self._inmost, Crowd):
+            return learning_wrapper_of(self.wrapped)
+        around = self.wrapped.specimen if isinstance(self.wrapped, WrappedCrowd) else self._inmost
+        return learning_wrapper_of(around) or self._inmost.learning_wrapper()
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def scripted():
             def talk(requests, send):
                 for request in requests:
                     seen.append(json.loads(request))
-                    if len(seen) <= len(bursts):
+                    if len(seen) <= len(bursts) and bursts[len(seen) - 1]:
                         send("\n".join(map(json.dumps, bursts[len(seen) - 1])))
 
             seen = []
@@ -109,6 +109,16 @@ def test_a_world_that_falls_silent_is_a_fault(scripted):
     env.reset()
     with pytest.raises(ConnectionFault, match="no reply within"):
         env.step(0)
+
+
+def test_the_periods_of_an_outage_count_as_missed(scripted):
+    env, beats = scripted([FIRST], [], [FIRST], timeout_s=0.3), []
+    env.on_beat = beats.append
+    env.reset()
+    with pytest.raises(ConnectionFault):
+        env.step(0)
+    env.reset()
+    assert beats[-1].missed >= 6
 
 
 class Careful(OverTcp):

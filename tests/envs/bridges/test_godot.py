@@ -69,7 +69,7 @@ def test_a_launched_game_is_restarted_and_its_spaces_are_kept_with_the_run(capsy
     assert Spy.last.steps[0]["infos"][0]["age"] == 1
     assert resumed("steps=320", "callbacks=[]")["finished"]
     assert evaluated("run=run")["eval_episodes"] == 4
-    assert load_policy("run").act({"obs": [0, 1], "camera_2d": bytes(36 * 36)}).push in range(3)
+    assert load_policy("run").act({"obs": [0, 1], "camera_2d": "7f" * 36 * 36}).push in range(3)
     with pytest.raises(GymwireError, match=r"messages have changed.*camera_2d was"):
         evaluated("run=run", launched())
     assert run("check", ["env=godot", launched()]) == 0

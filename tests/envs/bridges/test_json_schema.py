@@ -1,7 +1,7 @@
 """A model that is made from a published schema has the spaces of the model that the schema was made from."""
 
 import enum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import pytest
 from peers import Count
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from gymwire.envs import GymwireError
 from gymwire.envs.bridges.json_schema import SchemaReader
-from gymwire.envs.bridges.models import action_class
+from gymwire.envs.bridges.models import action_class, observe_class
 from gymwire.envs.spaces.schema import Schema
 
 
@@ -67,6 +67,18 @@ def test_all_that_is_lacking_is_listed_and_the_overrides_supply_it():
         assert override in str(caught.value)
     rows = {"maxItems": 2, "items": {"maxItems": 2}}
     assert list(read(Tree, {"child": "ignore", "rows": rows}, is_played=False)) == ["size", "rows"]
+
+
+def test_a_dict_and_a_field_without_a_type_can_be_given_a_layout():
+    class Loose(BaseModel):
+        stats: dict[str, float]
+        extra: Any
+
+    with pytest.raises(GymwireError, match=r"stats\.properties\.KEY\.type=number.*extra\.type=number"):
+        read(Loose, {}, is_played=False)
+    amendments = {"stats": {"properties": {"speed": {"type": "number"}}}, "extra": {"type": "boolean"}}
+    made = observe_class("Copy", "a", read(Loose, amendments, is_played=False))
+    assert made(stats={"speed": 2, "other": 3}, extra=True).model_dump() == {"stats": {"speed": 2}, "extra": True}
 
 
 @pytest.mark.parametrize(

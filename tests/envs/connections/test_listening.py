@@ -177,6 +177,24 @@ def test_an_accepted_websocket_takes_fragments_answers_pings_and_refuses_what_is
             door.env.step(0)
 
 
+def test_a_waiting_client_gets_its_pings_answered(listen):
+    door = listen("ws")
+    with connect(door.info["url"], close_timeout=0.1) as client:
+        assert client.ping().wait(5)
+
+
+def test_a_later_env_at_the_same_address_brings_its_own_rules(listen):
+    door = listen("ws")
+    door.client(showing(1))
+    door.info["token"] = "sesame"
+    guarded = door.another()
+    guarded.env.connection.door()
+    with pytest.raises(InvalidStatus, match="403"):
+        door.client()
+    door.client(showing(2), query="?token=sesame")
+    assert guarded.reset()[0] == 2
+
+
 def test_the_wait_for_a_client_has_a_deadline(listen):
     with pytest.raises(ConnectionFault, match="no client has connected"):
         listen("tcp", timeout_s=0.1).env.reset()
@@ -198,6 +216,7 @@ def test_an_address_that_is_taken_is_named():
         (OverTcp, {"port": 1, "listen": "please"}, "must be true or false"),
         (OverTcp, {"port": [1, 2]}, "one address for all replicas"),
         (OverWebSocket, {"url": "wss://127.0.0.1:1"}, "does not listen with TLS"),
+        (OverWebSocket, {"url": "ws://127.0.0.1:1?token=a"}, "For a secret, set env.connection.token"),
         (OverWebSocket, {"url": "ws://127.0.0.1"}, "ws://HOST:PORT"),
         (OverWebSocket, {"url": "ws://:1", "origins": ["*"]}, "Write each whole"),
         (OverWebSocket, {"url": "ws://:1", "origin": "http://a"}, "Did you mean origins"),

@@ -12,10 +12,11 @@ import paho.mqtt.client as mqtt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peers import OverTcp, OverWebSocket, count
+from peers import Add, OverTcp, OverWebSocket, count
 from support import broker, free_port
 
 from gymwire.envs import ConnectionFault, GymwireError, HttpConnection, MqttConnection, ProtocolError, make
+from gymwire.envs.adapters import real_time
 from gymwire.envs.connections.base import Inbox
 from gymwire.envs.connections.framing import LengthPrefixed
 
@@ -87,7 +88,12 @@ def http():
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         stack.callback(server.shutdown)
         url = f"http://127.0.0.1:{server.server_port}"
-        yield lambda status=200, **info: stack.enter_context(make(OverHttp, {"url": f"{url}/{status}", **info}))
+
+        def connect(status=200, **info):
+            return stack.enter_context(make(OverHttp, {"url": f"{url}/{status}", **info}))
+
+        connect.totals = totals
+        yield connect
     assert all(cookies)
 
 
@@ -104,6 +110,23 @@ def test_a_failed_post_is_not_repeated_and_the_next_reset_starts_a_new_session(h
     with pytest.raises(error, match=f"status {status}"):
         env.step(2)
     assert env.reset()[0] == 0
+
+
+@pytest.mark.parametrize("status", [503, 204])
+def test_the_safe_action_reaches_the_same_session_after_an_error_or_a_timeout(http, status):
+    env = http(status)
+    env.env.safe_action = lambda: Add(amount=1)
+    env.reset()
+    env.session.timeout_s = 0.3
+    with pytest.raises(ConnectionFault):
+        env.step(2)
+    assert list(http.totals.values()) == [3]
+
+
+def test_a_server_that_only_answers_can_be_polled_in_real_time(http, monkeypatch):
+    monkeypatch.setattr(real_time, "GRACE_S", 0.05)
+    with make(OverHttp, http().env.connection_info, period_s=0.01) as env:
+        assert [env.reset()[0], env.step(1)[0], env.step(1)[0], env.reset()[0]] == [0, 1, 2, 2]
 
 
 def test_a_response_over_the_limit_is_refused(http):

@@ -184,6 +184,17 @@ def test_ray_address_on_a_machine_outside_the_cluster_says_to_submit(cluster):
     assert "gymwire submit" in output and "Traceback" not in output
 
 
+def test_clients_on_the_laptop_dial_the_head_and_play_on_both_nodes(cluster):
+    client = "python", "-m", "gymwire.envs.examples.simulator", "cartpole", "--agents", 2, "--clients", 4
+    cluster.laptop.start(*client, "--dial", f"ws://head:8765?token={SECRET}")
+    env = "env.id=gymwire.envs.examples.crowds:CartPoles", "env.launch=null", "env.connection.url=ws://0.0.0.0:8765"
+    door = "env.connection.listen=true", f"env.connection.token={SECRET}", "pace=even", "output=dialled"
+    output = submit(cluster, *SHORT, *env, *door, "steps=512", "eval.episodes=4").finish()
+    assert hosts_in(output) == ["node1", "node2"] and SECRET not in output
+    assert {row["worker"] for row in rows_of(cluster.volume / "dialled/episodes.csv")} == {"0", "1"}
+    assert summary_of(cluster.volume / "dialled")["eval_episodes"] == 4
+
+
 def test_training_outlives_a_node_and_is_evaluated_from_storage(cluster, tmp_path):
     folder, url, brake = cluster.volume / "survivor", "s3://bucket/survivor", tmp_path / "brake"
     # Each worker takes a whole node, so the one that moves has to crowd the other.

@@ -107,7 +107,7 @@ def test_an_exception_reaches_the_caller_as_it_is_and_the_worker_goes_on(pool):
         pool.on_envs(lambda env: env.nothing, [0])
     with pytest.raises(GymwireError, match="SystemExit"):
         pool.on_envs(lambda _: exit(3), [0])
-    assert pool.ask_one(Worker.is_typed) is False
+    assert pool.ask_one(Worker.overlaps) is False
 
 
 def test_a_call_that_was_given_up_does_not_answer_the_next(pool, listener):

@@ -58,7 +58,7 @@ if first:
         b"env.reset" in frame.get_payload_as_bytes() and answer(self, line, frame)
     )
 options = dict(task="ledger", port=int(sys.argv[1]), latency_ms=0, drop=0, garble=0, stall=0, stall_s=0)
-options |= dict(reset_ms=0, slow_every=0)
+options |= dict(reset_ms=0, slow_every=0, dial=None, agents=0, tick_ms=0)
 simulator.uvloop.run(simulator.serve(simulator.argparse.Namespace(**options)))
 """
     )
