@@ -5,17 +5,13 @@ import statistics
 from harness import gymwire, heading, options, overrides_for, peer, row, simulator
 from workloads import CROWDS, ENV_POOL
 
-# With two, each worker has a pool.
-POOLS = 2
-
 
 def overrides(name: str, url: str) -> list[str]:
     workload = CROWDS[name]
     words = overrides_for(workload, url)
     if workload.env == ENV_POOL:
         words = [word for word in words if not word.startswith("env.replicas=")]
-        words += ["env.kwargs.task_id=CartPole-v1", f"env.kwargs.num_envs={workload.replicas // POOLS}"]
-        words += [f"env.replicas={POOLS}"]
+        words += ["env.kwargs.task_id=CartPole-v1", f"env.kwargs.num_envs={workload.replicas}", "env.replicas=1"]
     return words
 
 

@@ -43,8 +43,7 @@ class VectorCrowd(Crowd):
     def step(self, action: Mapping[Any, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         for agent, chosen in action.items():
             self._actions[agent] = chosen
-        batch = concatenate(self.action_space, self._actions, create_empty_array(self.action_space, self._count))
-        observations, rewards, terminated, truncated, infos = self.env.step(batch)
+        observations, rewards, terminated, truncated, infos = self.env.step(self._action_batch())
         outcomes = (np.asarray(each).tolist() for each in (rewards, terminated, truncated))
         entries = list(map(Entry, itertools.count(), self._rows(observations), *outcomes, self._infos(infos)))
         if self._mode is not AutoresetMode.NEXT_STEP and (has_ended := np.logical_or(terminated, truncated)).any():
@@ -86,6 +85,13 @@ class VectorCrowd(Crowd):
 
     def close(self) -> None:
         self.env.close()
+
+    def _action_batch(self) -> Any:
+        space = self.action_space
+        if space.shape is not None:
+            # Many times faster than Gymnasium's own way.
+            return np.array(self._actions, space.dtype)
+        return concatenate(space, self._actions, create_empty_array(space, self._count))
 
     def _with_restarts(self, entries: list[Entry], has_ended: np.ndarray, infos: Any) -> list[Entry]:
         ended = np.flatnonzero(has_ended).tolist()

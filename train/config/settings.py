@@ -45,9 +45,6 @@ class EvalSettings(Section):
         default=None, description="evaluate on the training connections (null: where a second might share a world)"
     )
 
-    def seeds(self) -> range:
-        return range(self.seed, self.seed + self.episodes)
-
 
 class CheckpointSettings(Section):
     """The `checkpoint` section."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...workers.acting.fragments import Fragment
 from ...workers.batches import each, take
 from ...workers.policies.probing import ActingStyle
-from .fragment_source import FragmentSource
+from .fragment_source import MAX_BLOCK, FragmentSource
 from .rollout import Rollout
 
 
@@ -18,7 +18,7 @@ class EvenSource(FragmentSource):
         """They already have."""
 
     def _acting_style(self) -> ActingStyle:
-        return ActingStyle(len(self._pool.shards[0]), explores=True)
+        return ActingStyle(min(len(self._pool.shards[0]), MAX_BLOCK), explores=True)
 
     def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> Rollout:
         """Young statistics move a lot with each step, so no part of a fragment is longer than all before it."""

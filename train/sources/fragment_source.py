@@ -23,6 +23,9 @@ from ..stopwatch import Stopwatch
 from .advice import PaceRecord
 from .rollout import Rollout
 
+# The most rows that an actor computes at once, for replicas that each ask in their own time.
+MAX_BLOCK = 32
+
 
 class FragmentSource(ABC):
     """A learner's source of steps. `is_observed` says that code of the user's may see them or change the policy."""

@@ -12,6 +12,7 @@ from ...workers.acting.scheduler import TimeSpent
 from ...workers.internals.sb3_internals import AlgorithmInternals
 from ...workers.policies.probing import ActingStyle
 from ...workers.worker import Worker
+from .fragment_source import MAX_BLOCK
 from .mixed_source import MixedSource
 from .shares import Allowances, ReplicaWeights
 
@@ -46,7 +47,7 @@ class FreeSource(MixedSource):
     def _acting_style(self) -> ActingStyle:
         if self._pool.is_crowd:
             return super()._acting_style()
-        rows, gathers = len(self._pool.shards[0]), self._pool.ask_one(Worker.overlaps)
+        rows, gathers = min(len(self._pool.shards[0]), MAX_BLOCK), self._pool.ask_one(Worker.overlaps)
         if gathers:
             size = sum(parameter.numel() for parameter in self._model.policy.parameters())
             rows = min(rows, FEW_ROWS if size < LARGE_NETWORK else 1)

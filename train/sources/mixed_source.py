@@ -15,6 +15,9 @@ from .backlog import Backlog
 from .fragment_source import FragmentSource
 from .rollout import MixedRollout
 
+# A crowd's agents mostly ask all at once.
+MAX_CROWD_BLOCK = 128
+
 
 class MixedSource(FragmentSource):
     """A source that gathers steps in a backlog, and makes each rollout of the oldest."""
@@ -32,7 +35,7 @@ class MixedSource(FragmentSource):
 
     def _acting_style(self) -> ActingStyle:
         """That for crowds, each of which is served by itself."""
-        return ActingStyle(self._pool.agents, True, isinstance(self._model, OnPolicyAlgorithm))
+        return ActingStyle(min(self._pool.agents, MAX_CROWD_BLOCK), True, isinstance(self._model, OnPolicyAlgorithm))
 
     def _fetch(self, steps: int, first_step: int, random_chances: Sequence[float] | None) -> MixedRollout:
         columns = self._pool.columns

@@ -25,13 +25,12 @@ from .sampling import noise_for
 from .steps import ActionDistribution, PredictingPolicy, TorchPolicy, is_masked, is_recurrent, lstm_state
 
 SAMPLE_ROWS = 8
-MAX_BLOCK = 32
 
 
 class ActingStyle(NamedTuple):
     """What actors are wanted for. The last two are as in `ActorPlan`."""
 
-    # How many rows are likely to ask at once.
+    # How many rows are computed at once.
     rows: int = 1
     # Whether the actors sample, as in training.
     explores: bool = False
@@ -70,7 +69,7 @@ def plan_for(model: BaseAlgorithm, observations: Batch, style: ActingStyle, pred
     return ActorPlan(
         unbuilt,
         list(unbuilt.moments),
-        min(style.rows, MAX_BLOCK),
+        style.rows,
         unbuilt.preprocess.space,
         model.action_space,
         noise,
