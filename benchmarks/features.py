@@ -45,6 +45,28 @@ def training() -> None:
         row(label, *(run.steps_per_second for run in runs))
 
 
+def worlds() -> None:
+    dialling = "python -m gymwire.envs.examples.simulator cartpole --dial ws://127.0.0.1:%port% --clients"
+    crowd = "env.launch=python -m gymwire.envs.examples.simulator cartpole --port %port% --agents"
+    wrapper = "env.wrappers=[{_target_:gymnasium.wrappers.ClipReward,max_reward:1}]"
+    vector = "env.id=gymnasium:make_vec", "env.kwargs.id=CartPole-v1", "env.replicas=1"
+    game = "env.id=pettingzoo.classic.connect_four_v3:env", "algo=maskable_ppo"
+    heading("PPO, steps/s", "8 agents, even", "80, even", "80, free")
+    for label, overrides in {
+        "clients that dial in": lambda count: [
+            *("env=cartpole_ws", "env.connection.listen=true", f"env.replicas={count}"),
+            f"env.launch={dialling} {count // 2}",
+        ],
+        "two connections with many agents": lambda count: ["env=cartpole_crowd", f"{crowd} {count // 2}"],
+        "the same, with a wrapper": lambda count: ["env=cartpole_crowd", f"{crowd} {count // 2}", wrapper],
+        "`make_vec`": lambda count: [*vector, f"env.kwargs.num_envs={count}"],
+        "Connect Four in self-play": lambda count: [*game, f"env.replicas={count}"],
+    }.items():
+        cases = (8, "even", 10_240), (80, "even", 40_960), (80, "free", 40_960)
+        runs = (gymwire(*PPO, *overrides(count), f"pace={pace}", f"steps={steps}") for count, pace, steps in cases)
+        row(label, *(run.steps_per_second for run in runs))
+
+
 def replicas() -> None:
     heading("Until the first update", "200 replicas", "2,048 replicas")
     for label, env in (("a Gymnasium id", "CartPole-v1"), ("`file.py:Class`", f"{HERE}/workloads.py:Recall")):
@@ -135,6 +157,6 @@ def submission() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (training, replicas, algorithms, afterwards, submission)}
+    parts = {part.__name__: part for part in (training, worlds, replicas, algorithms, afterwards, submission)}
     for name in options(__doc__, list(parts), with_peers=True).only:
         parts[name]()

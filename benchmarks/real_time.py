@@ -10,9 +10,9 @@ from gymwire.envs import Action, Observe
 from gymwire.envs.examples.cartpole import CartPole
 
 PERIOD_MS, TICK_MS = 50, 10
-N_STEPS, UPDATES = 64, 12
+N_STEPS, UPDATES = 64, 9
 # Worlds, workers, and the epochs that make an update last about a second.
-CASES = {"one": (1, 1, 400), "one-without-ray": (1, 0, 400), "sixteen": (16, 2, 25)}
+CASES = {"one": (1, 1, 800), "one-without-ray": (1, 0, 800), "sixteen": (16, 2, 50)}
 
 
 class Watched(CartPole.REGISTER_OBSERVES[0]):

@@ -12,26 +12,23 @@ from urllib.parse import urlsplit
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import VectorEnv
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .adapters.adapter import ConnectedEnv, TypedAdapter
-from .adapters.old_gym import gym_importable, modernise
+from .adapters.old_gym import gym_importable
 from .adapters.real_time import RealTimeEnv, check_real_time
 from .adapters.session import Session
 from .adapters.threaded import Threaded
 from .connections.door import Door, Ticket
 from .connections.listening import PRIVATE_KEY, TICKET_KEY, ListenableConnection
 from .connections.process import ProcessConnection
+from .creating import create_plain, create_typed
 from .crowds.connected import ConnectedCrowd
 from .crowds.crowd import is_crowd
-from .crowds.petting_zoo import as_crowd, is_petting_zoo
-from .crowds.vector import VectorCrowd
 from .crowds.wrapped import WrappedCrowd
 from .env import Env, MultiAgentEnv, explain, has_legal_actions, lacks_messages, with_messages
 from .errors import GymwireError, suggest
 from .imports import NotFound, instantiate, load_module, locate
-from .signatures import signature
 from .spaces.schema import schema_of
 
 # Under these keys of `connection`, a list holds one endpoint per replica.
@@ -205,18 +202,17 @@ class EnvRecipe(BaseModel):
                     source.entry_point if callable(source.entry_point) else load_env_creator(str(source.entry_point))
                 )
             # Gymnasium's passive checker breaks for good if the first reset fails, and resets here may fail.
-            spec = dataclasses.replace(source, entry_point=functools.partial(_create, creator, render_mode))
+            spec = dataclasses.replace(source, entry_point=functools.partial(create_plain, creator, render_mode))
             env = gymnasium.make(spec, self.max_episode_steps, disable_env_checker=True, **kwargs)
             env.unwrapped.spec = dataclasses.replace(env.unwrapped.spec or source, entry_point=source.entry_point)
             return env
-        env = self._adapter(index, port) if self.typed_class() else _create(source, render_mode, **kwargs)
+        env = self._adapter(index, port) if self.typed_class() else create_plain(source, render_mode, **kwargs)
         return env if is_crowd(env) else self._limited(env)
 
     def typed_env(self, index: int = 0, port: int | None = None) -> Env:
-        typed, kwargs = self.typed_class(), fill(self.kwargs, index, port)
+        typed = self.typed_class()
         assert typed
-        _check_arguments(typed, kwargs, _connection_parameter(typed, kwargs))
-        return typed(self.connection_info(index, port), **kwargs)
+        return create_typed(typed, self.connection_info(index, port), fill(self.kwargs, index, port))
 
     def unconnected_env(self) -> Env:
         """A typed Env to ask about messages. It has no connection, and so needs no address."""
@@ -329,51 +325,3 @@ def _nth(endpoints: list[Any], index: int) -> Any:
     if not endpoints:
         raise GymwireError("env.connection has an empty list of endpoints.")
     return endpoints[index % len(endpoints)]
-
-
-def _create(creator: Callable[..., Any], wanted_render_mode: str | None, /, **kwargs: Any) -> gymnasium.Env:
-    if wanted_render_mode and "render_mode" in signature(creator).parameters:
-        kwargs["render_mode"] = wanted_render_mode
-    _check_arguments(creator, kwargs)
-    env = creator(**kwargs)
-    if isinstance(env, Env):
-        raise GymwireError(
-            f"env.id makes a {type(env).__name__}, which is a typed Env. Name the class itself in env.id, "
-            "and give its settings as env.connection and env.kwargs."
-        )
-    if hasattr(env, "step_wait") and not isinstance(env, VectorEnv):
-        raise GymwireError("env.id makes a VecEnv of SB3's. Name one env, and set env.replicas.")
-    if isinstance(env, VectorEnv):
-        return VectorCrowd(env)
-    if is_petting_zoo(env):
-        return as_crowd(env)
-    if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
-        raise GymwireError(f"{type(env).__name__} is not an environment: it has no {missing[0]}.")
-    return modernise(env, wanted_render_mode)
-
-
-def _connection_parameter(env_class: Callable[..., Any], kwargs: dict[str, Any]) -> str:
-    """The name of the constructor's first parameter, unless that is plainly meant for something else."""
-    first = next(iter(signature(env_class).parameters.values()), None)
-    if (
-        first is None
-        or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD)
-        or first.name in kwargs
-        or not (first.default is first.empty or isinstance(first.default, dict | None))
-    ):
-        raise GymwireError(
-            f"{env_class.__name__}.__init__ gets env.connection as its first argument. Declare it as "
-            "__init__(self, connection_info=None, ...), and call super().__init__(connection_info)."
-        )
-    return first.name
-
-
-def _check_arguments(creator: Callable[..., Any], kwargs: dict[str, Any], supplied: str | None = None) -> None:
-    parameters = {name: each for name, each in signature(creator).parameters.items() if name != supplied}
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in kwargs.keys() - parameters.keys():
-            raise GymwireError(f"The env has no argument env.kwargs.{key}. {suggest(key, parameters)}")
-    for name, parameter in parameters.items():
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if is_named and parameter.default is parameter.empty and name not in kwargs:
-            raise GymwireError(f"The env's argument {name} has no default. Set env.kwargs.{name}.")

@@ -16,7 +16,7 @@ from ..workers.pool import Pool
 from ..workers.randomness import seeded_globally
 from ..workers.vec_env import PoolVecEnv
 from ..workers.worker import Worker
-from ..workers.worlds.replica import NO_MASK
+from ..workers.worlds.stack import NO_MASK
 from .cluster.worlds import evaluation_borrows
 from .config.algorithm import Algorithm
 from .config.settings import Settings

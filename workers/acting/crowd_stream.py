@@ -102,7 +102,7 @@ class CrowdStream[Consumer: StreamConsumer]:
                 seat, consumer = place = playing[agent] = self._vacant_place()
                 seat.agent, seat.observation, seat.length = agent, observation, 0
             if is_masked:
-                seat.mask = self.replica.fit_mask(info.get("action_mask"), observation)
+                seat.mask = self.replica.ready().fit_mask(info.get("action_mask"), observation)
             consumer.prepare_step()
             self._asked.append(place)
 

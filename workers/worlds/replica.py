@@ -2,23 +2,21 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from ...envs.adapters.real_time import Beat, RealTimeEnv
 from ...envs.connections.pairing import QUIET_S
-from ...envs.crowds.crowd import asked
 from ...envs.errors import ConnectionFault, EpisodeRestarted, GymwireError, NoClient, ProtocolError
 from ...envs.loop import deadline, wait
-from ...envs.portal import await_here, with_portal
 from ..batches import allocate, each
 from .calls import CallJournal, EnvCall
+from .early_begin import EarlyBegin
+from .random_play import random_action, random_actions
 from .simulators import Simulator
 from .spec import ReplicaSpec
 from .stack import EnvStack
@@ -29,10 +27,6 @@ FIRST_CONTACT_S = 3
 FIRST_CONTACT_TRIES = 3
 LONGEST_PAUSE_S = 2
 _ONE_CLIENT_EACH = " Each replica needs a client. If the program connects once, set env.launch_per=replica."
-NO_MASK = (
-    "The policy needs to know which actions are legal, and the env does not say. Define legal_actions(self, observe) "
-    'on a typed Env. Give a plain one action_masks(), or an "action_mask" in every info.'
-)
 
 
 class OutOfPatience(GymwireError):
@@ -80,7 +74,7 @@ class Replica:
         self._has_worked = spec.proven
         self._listens, self._takes_strangers = spec.recipe.listens(), spec.recipe.has_one_door()
         self._awaits_client, self._is_beginning = True, False
-        self._early_begin: asyncio.Task[Exception | None] | None = None
+        self._early_begin: EarlyBegin | None = None
         self._failures, self._failing_since = 0, 0.0
         # Set while a replica that has reset after a fault waits to be asked for its next step.
         self._idle_since: float | None = None
@@ -105,49 +99,20 @@ class Replica:
         Raises what has ended the last such try.
         """
 
-        def begin() -> Exception | None:
-            try:
-                return self._begin(None, None)
-            except Exception as error:
-                return error
+        def begin() -> bool:
+            with contextlib.suppress(Vacant):
+                self._begin(None, None)
+            return self.has_client()
 
-        if self._early_begin and self._early_begin.done():
+        if self._early_begin and self._early_begin.has_ended():
             self._finish_early_begin()
         if not (self.has_client() or self._is_beginning or self._early_begin):
-            self._early_begin = asyncio.create_task(with_portal(begin))
+            self._early_begin = EarlyBegin(begin)
 
     def has_client(self) -> bool:
         """Whether it is connected to one that has answered."""
         session = self.stack and self.stack.typed and self.stack.typed.session
         return bool(session and session.is_open and session.has_begun and self.first_reset_s is not None)
-
-    def _finish_early_begin(self) -> bool:
-        """Whether there was one, and its episode has not been used."""
-        if not (task := self._early_begin):
-            return False
-        was_running, self._early_begin = not task.done(), None
-        error = await_here(task) if was_running else task.result()
-        if error and not isinstance(error, Vacant):
-            raise error
-        return was_running and not error
-
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        if self._idle_since:
-            self._skip_idle_time(self._idle_since)
-        if seed is not None:
-            self.tally.take()
-            self.tally.discard()
-        self._is_beginning = True
-        try:
-            self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
-        finally:
-            self._is_beginning = False
-        if not self._has_worked:
-            self._has_worked, self._failures = True, 0
-        self._idle_since = time.monotonic() if self._failures else None
-        self._seed = None
-        if self.simulator:
-            self.simulator.has_answered = True
 
     def step(self, action: Any) -> tuple[float, bool, bool, dict[str, Any]]:
         """The reward, the two endings and the info. After a `ConnectionFault` there is no episode."""
@@ -179,23 +144,13 @@ class Replica:
 
     def mask(self) -> np.ndarray:
         """Which actions are legal now. After a `ConnectionFault` there is no episode."""
-        return self.fit_mask(self._given_mask(), self.observation)
-
-    def fit_mask(self, given: Any, observation: Any) -> np.ndarray:
-        if given is None:
-            raise GymwireError(NO_MASK)
-        return self.ready().mask_layout.fit(given, observation)
+        return self.ready().fit_mask(self._given_mask(), self.observation)
 
     def random_action(self, seed: int) -> Any:
         """A legal one, where the env says which those are."""
-        if not self.ready().is_crowd:
-            return self._random_action(seed, self.mask)
-        return {
-            entry.agent: self._random_action(
-                seed + place, functools.partial(self.fit_mask, entry.info.get("action_mask"), entry.observation)
-            )
-            for place, entry in enumerate(asked(self.observation))
-        }
+        if (stack := self.ready()).is_crowd:
+            return random_actions(stack, seed, self.observation, self.spec.is_masked)
+        return random_action(stack, seed, self.mask, self.spec.is_masked)
 
     @contextlib.contextmanager
     def impatient(self) -> Iterator[None]:
@@ -266,10 +221,9 @@ class Replica:
 
     def stop_looking(self) -> None:
         """On the event loop: end what `begin_early` has started."""
-        task, self._early_begin = self._early_begin, None
-        if task:
-            task.cancel()
-            wait(asyncio.wait([task], timeout=LONGEST_PAUSE_S))
+        early, self._early_begin = self._early_begin, None
+        if early:
+            early.cancel()
 
     def rest(self) -> None:
         """For a real-time world that will get no action for a while."""
@@ -282,19 +236,27 @@ class Replica:
         if stack:
             stack.close()
 
-    def _random_action(self, seed: int, mask: Callable[[], np.ndarray]) -> Any:
-        space = self.ready().spare_action_space
-        space.seed(seed)
-        action = space.sample()
-        if isinstance(space, spaces.Box):
-            return action
-        # A mask that nothing can use is an error only where a policy needs it.
-        with contextlib.nullcontext() if self.spec.is_masked else contextlib.suppress(GymwireError):
-            picks = self.ready().mask_layout.sample(mask(), np.random.default_rng(seed))
-            return (
-                picks[0] if isinstance(space, spaces.Discrete) else np.array(picks, space.dtype).reshape(action.shape)
-            )
-        return action
+    def _finish_early_begin(self) -> bool:
+        early, self._early_begin = self._early_begin, None
+        return bool(early) and early.finish()
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        if self._idle_since:
+            self._skip_idle_time(self._idle_since)
+        if seed is not None:
+            self.tally.take()
+            self.tally.discard()
+        self._is_beginning = True
+        try:
+            self._persist(lambda: self._reset(self._seed if seed is None else seed, options))
+        finally:
+            self._is_beginning = False
+        if not self._has_worked:
+            self._has_worked, self._failures = True, 0
+        self._idle_since = time.monotonic() if self._failures else None
+        self._seed = None
+        if self.simulator:
+            self.simulator.has_answered = True
 
     def _restarted(self, is_whole: bool) -> None:
         if is_whole:

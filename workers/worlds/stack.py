@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from ...envs.adapters.adapter import TypedAdapter
 from ...envs.adapters.fitting import fit
@@ -19,12 +20,17 @@ from ...envs.adapters.threaded import Threaded
 from ...envs.adapters.wrappers import layers, learning_wrapper_of
 from ...envs.crowds.crowd import Crowd, is_crowd
 from ...envs.crowds.wrapped import WrappedCrowd
+from ...envs.errors import GymwireError
 from .masks import MaskGuard, mask_method
 from .meter import EpisodeMeter
 from .spec import ReplicaSpec
 
 # How many objects are searched for a socket, nearest to the env first.
 MAX_SEARCHED = 20_000
+NO_MASK = (
+    "The policy needs to know which actions are legal, and the env does not say. Define legal_actions(self, observe) "
+    'on a typed Env. Give a plain one action_masks(), or an "action_mask" in every info.'
+)
 
 
 class EnvStack:
@@ -82,6 +88,12 @@ class EnvStack:
         if method := self._mask_method:
             return self.run(lambda _: method())
         return (info or {}).get("action_mask")
+
+    def fit_mask(self, given: Any, observation: Any) -> np.ndarray:
+        """The same as the policy takes it."""
+        if given is None:
+            raise GymwireError(NO_MASK)
+        return self.mask_layout.fit(given, observation)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
