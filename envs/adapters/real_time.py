@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..connections.feed import FrameFeed
 from ..env import Env, MultiAgentEnv, has_own
-from ..errors import ConnectionFault, EpisodeRestarted, GymwireError
+from ..errors import ConnectionFault, EpisodeRestarted, GymwireError, ProtocolError
 from ..loop import wait
 from ..messages import Action, Frame
 from ..outcomes import flag
@@ -18,6 +18,7 @@ from .hooks import hook_of
 GRACE_S, GRACE_PERIODS = 1, 3
 # A world may restart by itself just before our reset reaches it. Then its answer comes within so many steps.
 RACE_STEPS = 2
+MAX_RESTARTS_IN_A_ROW = 100
 
 
 class Beat(NamedTuple):
@@ -41,7 +42,7 @@ class RealTimeEnv(ConnectedEnv):
         super().__init__(env, timeout_s, period_s)
         self.period_s = period_s
         self.on_beat: Callable[[Beat], None] = lambda _: None
-        self._seen_at = 0.0
+        self._seen_at, self._restarts_in_a_row = 0.0, 0
         # The steps that this episode must still last before a restart counts as its end. None if it never does.
         self._steps_in_doubt: int | None = None
 
@@ -96,7 +97,7 @@ class RealTimeEnv(ConnectedEnv):
         while not (terminated or truncated) and (arrival := await feed.peek(due_at if seen else None)):
             if _is_first(arrival.frame):
                 if not seen or self._steps_in_doubt != 0:
-                    raise EpisodeRestarted(is_whole=self._steps_in_doubt == 0)
+                    raise self._restart()
                 truncated = True
             else:
                 frame, self._seen_at = feed.arrivals.popleft()
@@ -104,8 +105,17 @@ class RealTimeEnv(ConnectedEnv):
                 reward, terminated, truncated = self._outcome(frame, self.observe, action)
                 total += reward
         assert seen
+        self._restarts_in_a_row = 0
         self._steps_in_doubt = self._steps_in_doubt and self._steps_in_doubt - 1
         return seen[0], total, terminated, truncated, seen[1]
+
+    def _restart(self) -> Exception:
+        self._restarts_in_a_row += 1
+        if self._restarts_in_a_row < MAX_RESTARTS_IN_A_ROW:
+            return EpisodeRestarted(is_whole=self._steps_in_doubt == 0)
+        return ProtocolError(
+            f'{MAX_RESTARTS_IN_A_ROW} episodes in a row have had no step. Send "first": true only when one begins.'
+        )
 
     def _has_just_restarted(self, feed: FrameFeed) -> bool:
         """Whether the next frame begins an episode, and is no older than a period."""

@@ -23,7 +23,7 @@ class ListenableConnection(JsonConnection):
 
     def __init__(self, connection_info: dict[str, Any] | None = None) -> None:
         self.listens = (connection_info or {}).get("listen") or False
-        if self.listens not in (True, False):
+        if not isinstance(self.listens, bool):
             raise GymwireError(f"env.connection.listen must be true or false, not {brief(self.listens)}.")
         super().__init__(connection_info)
 

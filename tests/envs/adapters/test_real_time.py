@@ -80,6 +80,15 @@ def test_a_step_that_only_a_new_episode_answers_has_no_result(scripted, before):
     assert (caught.value.is_whole, env.reset()[0]) == (bool(before), 7)
 
 
+def test_a_world_whose_every_frame_is_a_first_is_refused(scripted):
+    env = scripted(*[[FIRST]] * 300)
+    with pytest.raises(ProtocolError, match="100 episodes in a row have had no step"):
+        for _ in range(100):
+            env.reset()
+            with contextlib.suppress(EpisodeRestarted):
+                env.step(0)
+
+
 def test_an_outside_without_episodes_needs_no_first_frame(monkeypatch):
     def talk(_, send):
         for n in range(10_000):

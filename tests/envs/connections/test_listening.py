@@ -213,7 +213,7 @@ def test_an_address_that_is_taken_is_named():
         (OverWebSocket, {"url": "ws://0.0.0.0:8765"}, "needs env.connection.token=SECRET.*token=false"),
         (OverTcp, {"host": "192.0.2.1", "port": 1}, "needs env.connection.token"),
         (OverTcp, {"port": 1, "token": True}, "must be the text that clients present"),
-        (OverTcp, {"port": 1, "listen": "please"}, "must be true or false"),
+        (OverTcp, {"port": 1, "listen": 1}, "must be true or false"),
         (OverTcp, {"port": [1, 2]}, "one address for all replicas"),
         (OverWebSocket, {"url": "wss://127.0.0.1:1"}, "does not listen with TLS"),
         (OverWebSocket, {"url": "ws://127.0.0.1:1?token=a"}, "For a secret, set env.connection.token"),
