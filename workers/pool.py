@@ -1,6 +1,7 @@
 """All the workers of a run."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -275,8 +276,11 @@ class Pool:
 
     def _await_client(self) -> None:
         """The run begins with the first that answers."""
+        setting = "launch_timeout_s" if self.recipe.launch else "patience_s"
+        limit_s, started = getattr(self.recipe, setting), time.monotonic()
         while not any(found := self.call(Worker.look_for_client, setup=True)):
-            pass
+            if self._door and time.monotonic() - started > limit_s:
+                raise GymwireError(f"No client at {self._door.url} has answered within {limit_s:g} s (env.{setting}).")
         self._spokesman = found.index(True)
 
     def _start(self) -> EnvFacts:

@@ -33,7 +33,7 @@ from .worlds.isolation import Move, MoveResult, WorldVerdict, judge
 from .worlds.launcher import Launcher
 from .worlds.lock_step import VectorStep, observations_of, step_together
 from .worlds.process_settings import ProcessSettings
-from .worlds.replica import Fault, OutOfPatience, Replica
+from .worlds.replica import Fault, Replica
 from .worlds.simulators import Simulator
 from .worlds.spec import ReplicaSpec
 from .worlds.stack import noting_connects
@@ -140,9 +140,7 @@ class Worker:
 
         def look() -> None:
             for replica in self.replicas:
-                # Once there is a policy, whoever wants steps knows how long to wait.
-                with contextlib.suppress(OutOfPatience) if self._actors else contextlib.nullcontext():
-                    replica.begin_early()
+                replica.begin_early()
             wait(asyncio.sleep(LOOK_S))
 
         self._supervise()

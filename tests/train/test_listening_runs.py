@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import psutil
 import pytest
 from sabotage import check_replay_buffer, check_rollout_buffers, saboteur
@@ -15,11 +16,15 @@ from toys import Spy
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from gymwire.envs import GymwireError
+from gymwire.envs import ConnectionFault, GymwireError
 from gymwire.envs.connections import audition
+from gymwire.envs.examples.ledger import Ledger
 from gymwire.envs.examples.simulator import LedgerWorld
+from gymwire.envs.recipe import recipe_for
 from gymwire.train.cli import run
 from gymwire.workers.acting.jobs import Jobs
+from gymwire.workers.worker import Worker
+from gymwire.workers.worlds.spec import ReplicaSpec
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +118,7 @@ def test_launched_clients_find_their_address_bound_and_are_restarted(url, has_ow
 
 
 def test_the_wait_for_clients_ends_with_a_reason(url):
-    with pytest.raises(GymwireError, match=r"No step for 1 s \(env.patience_s\): no client has connected to ws://"):
+    with pytest.raises(GymwireError, match=rf"No client at {url} has answered within 0\.6 s \(env.patience_s\)"):
         train(*listening(url), "env.patience_s=0.6")
     with pytest.raises(GymwireError, match=r"(?s)ended with code 3 before it answered.*no licence"):
         train(*listening(url), "env.launch=sh -c 'echo no licence; exit 3'")
@@ -151,3 +156,32 @@ def test_slow_clients_are_all_kept_and_a_silent_one_holds_up_neither_the_start_n
         assert evaluated("run=run", "env.period_s=0.002", "eval.episodes=3", "env.timeout_s=250")["eval_episodes"] == 3
     with pytest.raises(GymwireError, match=f"No client at {url} has made a step"):
         evaluated("run=run", "env.patience_s=0.3")
+
+
+class Dawdling(gymnasium.Wrapper):
+    def reset(self, **arguments):
+        self.env.reset(**arguments)
+        for _ in range(5):
+            Dawdling.during_reset()
+            observation, *_, info = self.env.step(0)
+        return observation, info
+
+
+def test_a_replica_is_not_lent_while_its_new_client_is_being_reset_and_outlives_its_own_patience(url):
+    connection = {"url": url, "listen": True}
+    recipe = recipe_for(Ledger, connection=connection, wrappers=[Dawdling], patience_s=0.1)
+    with contextlib.closing(Worker(0, range(1), lambda: None)) as worker:
+        worker.start(ReplicaSpec(recipe, (0,)))
+        (replica,), seen = worker.replicas, []
+        Dawdling.during_reset = lambda: seen.append(replica.has_client())
+        for _ in range(2):
+            for _ in range(15):
+                assert not worker.look_for_client()
+            client = Once(url, 0)
+            wait_until(worker.look_for_client)
+            assert replica.has_client()
+            replica.step(0)
+            client.socket.close()
+            with pytest.raises(ConnectionFault):
+                replica.step(0)
+    assert seen == [False] * 10

@@ -174,7 +174,14 @@ def test_a_loaded_policy_turns_messages_into_actions_as_in_training_without_pick
         assert play(env, lambda _: policy.act(env.unwrapped.observe), seed) == pytest.approx(expected, abs=1e-4)
     assert type(policy.act(env.unwrapped.observe)).__name__ == "Heat"
     with pytest.raises(GymwireError, match="acts on a Room"):
+        policy.act([3])
+    with pytest.raises(GymwireError, match=r"Room\.window: Field required"):
         policy.act({"celsius": 3})
+    actions = []
+    for observe in (env.unwrapped.observe, env.unwrapped.observe.to_frame()):
+        policy.reset()
+        actions.append(policy.act(observe))
+    assert actions[0] == actions[1]
 
 
 def test_a_policy_is_refused_once_its_messages_have_changed(tmp_path):
@@ -207,8 +214,10 @@ def test_plain_sb3_opens_policies_and_checkpoints_without_gymwire():
         actions[name] = np.ravel(policy.act(np.ones(policy.model.observation_space.shape))).tolist()
     script = f"""
 import glob, json, sys, warnings
-import gymnasium, numpy, stable_baselines3
+import gymnasium, numpy, stable_baselines3, torch
 sys.modules["gymwire"] = None
+# On busy cores, more threads take minutes.
+torch.set_num_threads(1)
 warnings.simplefilter("error", UserWarning)
 actions = {{}}
 for name in {list(runs)}:

@@ -96,11 +96,11 @@ class Replica:
     def begin_early(self) -> None:
         """On the event loop: look for a client and start its episode, while the caller goes on. `begin` waits for that.
 
-        Raises what has ended the last such try.
+        Raises any error of the last such try. How long a client may take to come is for the caller to say.
         """
 
         def begin() -> bool:
-            with contextlib.suppress(Vacant):
+            with contextlib.suppress(OutOfPatience):
                 self._begin(None, None)
             return self.has_client()
 
@@ -110,7 +110,9 @@ class Replica:
             self._early_begin = EarlyBegin(begin)
 
     def has_client(self) -> bool:
-        """Whether it is connected to one that has answered."""
+        """Whether it is connected to one that has answered, and no early begin is using that."""
+        if self._early_begin and self._is_beginning:
+            return False
         session = self.stack and self.stack.typed and self.stack.typed.session
         return bool(session and session.is_open and session.has_begun and self.first_reset_s is not None)
 
