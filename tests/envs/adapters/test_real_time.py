@@ -12,6 +12,8 @@ from gymwire.envs import ConnectionFault, GymwireError, MultiAgentEnv, ProtocolE
 from gymwire.envs.adapters import real_time
 from gymwire.envs.errors import EpisodeRestarted
 
+pytestmark = pytest.mark.slow
+
 FIRST = count(0, first=True)
 PAST_THE_RACE = [[count(1)]] * real_time.RACE_STEPS
 

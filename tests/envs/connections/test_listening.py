@@ -14,6 +14,8 @@ from websockets.sync.client import connect
 from gymwire.envs import ConnectionFault, GymwireError, ProtocolError, make
 from gymwire.envs.connections import audition
 
+pytestmark = pytest.mark.slow
+
 
 class Listener:
     def __init__(self, scheme, stack, timeout_s=5, **info):

@@ -20,6 +20,8 @@ from gymwire.envs.adapters import real_time
 from gymwire.envs.connections.base import Inbox
 from gymwire.envs.connections.framing import LengthPrefixed
 
+pytestmark = pytest.mark.slow
+
 
 class OverHttp(OverWebSocket):
     connection_class = HttpConnection

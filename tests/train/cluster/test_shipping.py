@@ -65,6 +65,7 @@ def test_ignored_files_secrets_environments_and_runs_stay_at_home():
         ({"old/run.json": ""}, "old/model.zip", ["env.kwargs.opponent=old/model.zip"]),
     ],
 )
+@pytest.mark.slow
 def test_a_needed_file_that_is_ignored_is_named_with_a_line_that_sends_it(ignores, needed, overrides):
     write({"worlds/mine.py": f"import helper\n{ENV}", "helper.py": "", "conf/env/mine.yaml": "", "map.json": ""})
     write({"old/model.zip": "", **ignores})
