@@ -86,7 +86,7 @@ class Worker:
         self.replicas: list[Replica] = []
         self._launcher = Launcher(self._report)
         self._door: Door | None = None
-        self._faults, self._beats = deque[Fault](), deque[Beat]()
+        self._faults, self._timings = deque[Fault](), deque[Beat]()
         self._supervisor = Supervisor(indices.start, self._supervise)
         self._scheduler = Scheduler(False, self._supervisor)
         self._collector: Collector | None = None
@@ -355,14 +355,14 @@ class Worker:
 
     def status(self) -> WorkerStatus:
         faults = [self._faults.popleft() for _ in range(len(self._faults))]
-        beats = [self._beats.popleft() for _ in range(len(self._beats))]
+        timings = [self._timings.popleft() for _ in range(len(self._timings))]
         self._has_reward = self._has_reward or any(
             getattr(replica.env.unwrapped, "has_reward", True) for replica in self.replicas if hasattr(replica, "env")
         )
         stack = self.replicas[0].stack if self.replicas else None
         is_stateful = bool(stack and stack.typed and stack.typed.has_stateful_mask)
-        output, signs_of_life = self._launcher.take_output(), self._supervisor.beats
-        return WorkerStatus(faults, output, signs_of_life, self._has_reward, {}, is_stateful, beats)
+        output, beats = self._launcher.take_output(), self._supervisor.beats
+        return WorkerStatus(faults, output, beats, self._has_reward, has_stateful_mask=is_stateful, timings=timings)
 
     def let_go(self) -> None:
         """Close the envs. Connected ones do so all at once, since each may have last words to send."""
@@ -455,7 +455,7 @@ class Worker:
     def _replica(self, spec: ReplicaSpec, index: int, shared: Simulator | None, name: str) -> Replica:
         own = self._launcher.launch(spec.recipe, index, name) if spec.recipe.launch_per == "replica" else None
         replica = Replica(spec, index, own or shared, self._report)
-        replica.on_beat = self._beats.append
+        replica.on_beat = self._timings.append
         return replica
 
     def _report(self, fault: Fault) -> None:

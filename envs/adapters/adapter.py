@@ -128,10 +128,6 @@ class ConnectedEnv(TypedAdapter):
         observation, info = self._read(frame)
         return observation, *self._outcome(frame, self.observe, message), info
 
-    def confirm_pairing(self) -> bool:
-        """See `Session.confirm_pairing`."""
-        return self.session.confirm_pairing()
-
     def _first_frame(self, seed: int | None) -> Frame:
         return wait(self.session.start(self.env.reset, seed))
 

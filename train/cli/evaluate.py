@@ -19,7 +19,6 @@ from ..runs.folder import durable, replacing, write_json
 from ..runs.locating import name_of, policy_file
 from ..runs.logs.fault_log import FaultLog
 from ..runs.project import enter_project
-from ..runs.saved import archives
 from ..runs.saved.card import layout_of, with_secrets
 from ..runs.saved.compatibility import check_messages, check_spaces
 from ..signals import StopSignals
@@ -65,7 +64,12 @@ def main(words: list[str]) -> int:
                     "Episodes start from eval.seed." if key == "seed" else "Use keys under env, eval, workers or ray."
                 )
                 raise GymwireError(f"{key} cannot be changed for an evaluation. {advice}")
-        agents = archives.read(file).get("agents", 1)
+
+        # It imports torch, which a mistake in the overrides need not wait for.
+        from ..runs.saved import archives
+
+        card = with_secrets(archives.read(file), {})
+        agents = card.get("agents", 1)
         config = _for_evaluating(config, agents, any(each.key_or_group == "env.replicas" for each in overrides))
         settings = config.settings
         with users_code("env.id"):
@@ -76,7 +80,6 @@ def main(words: list[str]) -> int:
         from ..runs.saved.rebuilding import rebuild
         from ..scoring import Scorer
 
-        card = with_secrets(archives.read(file), {})
         lacking = {key for key, value in leaves(card["algo"], "algo") if REDACTED in str(value)}
         card = with_secrets(card, {key: value for key, value in leaves(settings.algo, "algo") if key in lacking})
         check_messages(card, settings.env)
@@ -87,7 +90,7 @@ def main(words: list[str]) -> int:
             config, layout_of(card), faults, StopSignals(), stack, is_masked(model.policy), evaluates=True
         )
         check_spaces(card, pool)
-        pool.agents = card.get("agents", 1)
+        pool.agents = agents
         check_wrappers(pool.learning_wrapper(), is_stored=True)
         unit, borrows = ScoreUnit(env_pays=about.get("env_pays", False)), evaluation_borrows(pool, settings, False)
         scorer = Scorer(pool, settings, unit, recent, borrows)

@@ -85,10 +85,11 @@ class Evaluator:
                 replica = self._untouched(row, terms, lease)
                 lease.enter_context(replica.impatient())
                 is_alone = not self._scheduler.overlapped
-                player = Player(replica, actor, row, terms.max_steps, is_alone)
                 if terms.agents:
                     player = CrowdPlayer(replica, actor, terms.max_steps, is_alone, terms.agents)
                     self._crowd_players[row] = player
+                else:
+                    player = Player(replica, actor, row, terms.max_steps, is_alone)
                 yield from player.play(seeds, episodes)
         except OutOfPatience as error:
             if not (terms.outlives_replicas or isinstance(error, Vacant)):
